@@ -6,6 +6,8 @@ use std::process::Command;
 
 use sandkit_core::{Error, ErrorKind, Result};
 
+use crate::apparmor;
+
 const INSTALL_FIX: &str =
     "install it (`apt install bubblewrap`, `dnf install bubblewrap`), or name it: bubblewrap?program=PATH";
 
@@ -13,6 +15,8 @@ pub(crate) struct Bwrap {
     pub(crate) path: PathBuf,
     /// The major and minor numbers.
     version: (u32, u32),
+    /// Whether its children are known to get no capabilities. See [`apparmor`].
+    pub(crate) is_confined: bool,
 }
 
 impl Bwrap {
@@ -26,7 +30,11 @@ impl Bwrap {
         let version = parse_version(&String::from_utf8_lossy(&output.stdout))
             .ok_or_else(|| unavailable(format!("{} does not report a version of bubblewrap", path.display())))?;
         tracing::debug!(?path, ?version, "found bwrap");
-        Ok(Self { path, version })
+        Ok(Self {
+            path,
+            version,
+            is_confined: false,
+        })
     }
 
     pub(crate) fn has_overlay_flags(&self) -> bool {
@@ -38,7 +46,7 @@ impl Bwrap {
     }
 
     /// Turns the error of a sandbox that ended while starting into its cause and the narrowest fix. Blocks.
-    pub(crate) fn explain_failed_start(&self, error: Error) -> Error {
+    pub(crate) fn explain_failed_start(&self, error: Error, static_program: &Path) -> Error {
         if error.kind() != ErrorKind::Gone || error.fix().is_some() {
             return error;
         }
@@ -48,11 +56,21 @@ impl Bwrap {
         if sandkit_host::is_vanished_mount(&error) {
             return Error::new(ErrorKind::Unavailable, message).with_retry_safe(true);
         }
-        match fix_for(sandkit_host::without_keeper_log(&error), &self.path, apparmor_restricts) {
+        let report = sandkit_host::without_keeper_log(&error);
+        // Root is not asked beforehand, since root's sandboxes cannot start without capabilities.
+        if !self.is_confined && is_denial(report) && apparmor::is_confined(&self.path, static_program) {
+            let fix = apparmor::allow_capabilities_fix(&self.path);
+            return Error::new(ErrorKind::Unavailable, message).with_fix(format!("run as an ordinary user, {fix}"));
+        }
+        match fix_for(report, &self.path, apparmor_restricts) {
             Some(fix) => Error::new(ErrorKind::Unavailable, message).with_fix(fix),
             None => Error::new(ErrorKind::Other, message),
         }
     }
+}
+
+fn is_denial(report: &str) -> bool {
+    report.contains("Operation not permitted") || report.contains("Permission denied")
 }
 
 fn parse_version(text: &str) -> Option<(u32, u32)> {
@@ -67,9 +85,8 @@ fn fix_for(report: &str, bwrap: &Path, apparmor_restricts: bool) -> Option<Strin
     let fix = if mentions(&["RTM_NEWADDR", "setting up uid map"]) || (refused_namespace && apparmor_restricts) {
         return Some(format!(
             "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them for bubblewrap alone: as root, \
-             write `abi <abi/4.0>, profile bwrap {} flags=(unconfined) {{ userns, }}` to /etc/apparmor.d/bwrap, and \
-             run `apparmor_parser -r /etc/apparmor.d/bwrap`",
-            bwrap.display()
+             {}",
+            apparmor::allow_namespaces_fix(bwrap)
         ));
     } else if mentions(&["ENOSPC", "user namespace: No space left"]) {
         "the host allows no more namespaces: raise the sysctl user.max_user_namespaces"

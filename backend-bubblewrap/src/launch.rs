@@ -1,5 +1,6 @@
 //! Plans a sandbox on bubblewrap, which is mostly bwrap's command line.
 
+use std::io;
 use std::path::Path;
 
 use rustix::thread::CapabilitySet;
@@ -10,6 +11,7 @@ use sandkit_protocol::config::{Confinement, DEFAULT_HOSTNAME, HOST_SYSFS, System
 use sandkit_protocol::plan::{RootSetup, Transport};
 use sandkit_protocol::wire::ByteString;
 
+use crate::apparmor;
 use crate::bwrap::Bwrap;
 
 const ISOLATION_FLAGS: [&str; 10] = [
@@ -48,8 +50,8 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         }),
         ..context.confinement(GuestKernel::Linux)?
     };
-    if single_user.is_some_and(|(uid, _)| uid != 0) {
-        // A single user other than root has no capability.
+    if bwrap.is_confined || single_user.is_some_and(|(uid, _)| uid != 0) {
+        // A single user other than root has no capability. Under a confined bwrap, nobody could use one.
         confinement.capabilities = 0;
     }
 
@@ -141,16 +143,20 @@ impl RootMount {
             root_folder.clone(),
             ByteString::from_os_str("/"),
         ];
-        // What a sandbox has written may redirect a mount, which only `Role::PrepareRoot` checks.
-        let is_unwritten = !context.is_restart();
+        // What a sandbox has written may redirect a mount. `Role::PrepareRoot` checks that, wherever it can run.
+        let are_mounts_checked = if bwrap.is_confined {
+            refuse_redirected_mounts(context).map(|()| true)?
+        } else {
+            !context.is_restart()
+        };
         match (context.overlay(), context.restore_options()) {
-            (None, None) if is_unwritten => Ok(Self {
+            (None, None) if are_mounts_checked => Ok(Self {
                 prefix: Vec::new(),
                 flags: bind_root_folder,
             }),
             // bwrap's own overlay is not volatile, so the sandbox's end waits until the host's whole disk is synced.
             // It is used only where the alternative is a second bwrap, which AppArmor may not allow.
-            (Some(overlay), None) if is_unwritten && single_user.is_some() && bwrap.has_overlay_flags() => {
+            (Some(overlay), None) if are_mounts_checked && single_user.is_some() && bwrap.has_overlay_flags() => {
                 let lowest_first = overlay.lowers.into_iter().rev();
                 let mut flags =
                     Vec::from_iter(lowest_first.flat_map(|lower| [ByteString::from_os_str("--overlay-src"), lower]));
@@ -164,6 +170,15 @@ impl RootMount {
                     prefix: Vec::new(),
                     flags,
                 })
+            }
+            _ if bwrap.is_confined => {
+                let action = if bwrap.has_overlay_flags() {
+                    "copy saved files into a sandbox, which an archive, `flatten_owners` or a mount over a snapshot's \
+                     files needs"
+                } else {
+                    "mount an image or saved files, and before 0.11 bubblewrap mounts no overlay itself"
+                };
+                Err(apparmor::refusal(&bwrap.path, action))
             }
             (overlay, restore) => {
                 let setup = RootSetup {
@@ -188,6 +203,33 @@ impl RootMount {
             }
         }
     }
+}
+
+/// Refuses a stopped sandbox that has put a symbolic link on the way to a mount point, which bwrap could follow to the
+/// host's files. The layers below what the sandbox wrote were checked at its first start. Blocks.
+fn refuse_redirected_mounts(context: &SpawnContext) -> Result<()> {
+    if !context.is_restart() {
+        return Ok(());
+    }
+    let written = context.layer_folders().written;
+    for mount_point in context.layout.mount_points() {
+        let mut path = written.as_path().to_owned();
+        for name in mount_point.as_path().iter().skip(1) {
+            path.push(name);
+            match path.symlink_metadata() {
+                Ok(metadata) if metadata.is_dir() => {}
+                Ok(metadata) if metadata.is_symlink() => {
+                    let message = "a mount needs a folder on the way here, and the sandbox has made it a symbolic link";
+                    return Err(Error::new(ErrorKind::InvalidInput, message).with_path(mount_point.0.clone()));
+                }
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                    return Err(Error::io("cannot check the way to a mount", cause).with_path(mount_point.0.clone()));
+                }
+                _ => break,
+            }
+        }
+    }
+    Ok(())
 }
 
 /// With several users, the agent mounts a new sysfs. Linux lets a user namespace do that only while another sysfs is mounted

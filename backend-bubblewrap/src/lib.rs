@@ -3,11 +3,13 @@
 //! Most programs reach it as `sandkit::open("bubblewrap")`.
 //!
 //! Opening the backend finds `bwrap` (module `bwrap`). For each spawn, the module `launch` builds bwrap's
-//! command line, and sandkit-host has a keeper process run that command.
+//! command line, and sandkit-host has a keeper process run that command. `apparmor` has what Ubuntu's
+//! restrictions change.
 
 #![cfg(target_os = "linux")]
 #![forbid(unsafe_code)]
 
+mod apparmor;
 mod bwrap;
 mod launch;
 
@@ -65,7 +67,7 @@ impl BackendFactory for Bubblewrap {
         blocking(move || {
             let bwrap = Bwrap::find(settings.get("program"))?;
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-            let runtime = Runtime::new(bwrap, settings.get("users"), &home)?;
+            let runtime = Runtime::new(bwrap, &settings, &home)?;
             Ok(Arc::new(LocalBackend::new(runtime, home)?) as _)
         })
         .await
@@ -104,9 +106,10 @@ struct Runtime {
 
 impl Runtime {
     /// Blocks.
-    fn new(bwrap: Bwrap, users: Option<&str>, home: &Home) -> Result<Self> {
+    fn new(mut bwrap: Bwrap, settings: &Settings, home: &Home) -> Result<Self> {
+        let users = settings.get("users");
         let static_program = StaticProgram::GUEST.install(home)?;
-        let id_map = match users {
+        let mut id_map = match users {
             None | Some("several") => find_id_map(&static_program, &bwrap.path),
             Some("one") => Err(NoIdMap {
                 fix: "leave the setting `users=one` out".into(),
@@ -116,7 +119,23 @@ impl Runtime {
                 return Err(error.with_fix("use several or one"));
             }
         };
+        // Finding subordinate ids has tried a capability already. The user's own program may be a wrapper that confines.
+        let may_be_confined = id_map.is_err() && (apparmor::is_enabled() || settings.get("program").is_some());
+        if may_be_confined
+            && !rustix::process::getuid().is_root()
+            && apparmor::is_confined(&bwrap.path, &static_program)
+        {
+            bwrap.is_confined = true;
+            id_map = Err(NoIdMap {
+                fix: "apply the fix of the caveat `no_capabilities`, which `sandkit doctor` shows".into(),
+            });
+        }
         if let (Some("several"), Err(NoIdMap { fix })) = (users, &id_map) {
+            let fix = if bwrap.is_confined {
+                &apparmor::allow_capabilities_fix(&bwrap.path)
+            } else {
+                fix
+            };
             return Err(Error::new(ErrorKind::Unavailable, "this user cannot map several users").with_fix(fix));
         }
         tracing::debug!(?id_map, "looked for the ids of a sandbox's users");
@@ -137,6 +156,14 @@ impl LocalRuntime for Runtime {
         if let Err(NoIdMap { fix }) = &self.id_map {
             description.capabilities = description.capabilities.without(Capability::SeveralUsers, fix);
             description.caveats.push(caveats::single_user(CaveatScope::Images, fix));
+        }
+        if self.bwrap.is_confined {
+            let caveat = apparmor::no_capabilities(&self.bwrap.path);
+            // The agent cannot create the sandbox's network interface.
+            for capability in [Capability::TransparentEgress, Capability::Groups] {
+                description.capabilities = description.capabilities.without(capability, caveat.fix());
+            }
+            description.caveats.push(caveat);
         }
         if !self.bwrap.can_size_tmpfs() {
             let fix = "use bubblewrap 0.7 or later";
@@ -166,6 +193,10 @@ impl LocalRuntime for Runtime {
         launch::user_namespace_prefix(&self.bwrap, &[])
     }
 
+    fn overlay_mounter(&self) -> Option<PathBuf> {
+        (self.bwrap.is_confined && self.bwrap.has_overlay_flags()).then(|| self.bwrap.path.clone())
+    }
+
     fn single_user(&self, context: &SpawnContext) -> Result<Option<(u32, u32)>> {
         launch::single_user(context)
     }
@@ -175,6 +206,6 @@ impl LocalRuntime for Runtime {
     }
 
     fn diagnose(&self, error: Error) -> Error {
-        self.bwrap.explain_failed_start(error)
+        self.bwrap.explain_failed_start(error, &self.static_program)
     }
 }

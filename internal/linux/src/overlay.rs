@@ -33,9 +33,11 @@ pub fn mount_writable(overlay: &Overlay, target: &Path) -> io::Result<()> {
 }
 
 /// Returns a folder that shows `lowers` merged. Several folders are mounted over the first.
+///
+/// A caller that has made that mount itself names the first folder in place of each of the others.
 pub(crate) fn merged_view(lowers: &[ByteString]) -> io::Result<&Path> {
     let topmost = lowers.first().ok_or(io::ErrorKind::InvalidInput)?.as_path();
-    if lowers.len() > 1 {
+    if lowers.iter().any(|lower| lower.as_path() != topmost) {
         unshare_mounts()?;
         mount_lowers(lowers, topmost, "")?;
     }

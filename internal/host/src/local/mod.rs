@@ -5,6 +5,7 @@
 //! `instance` adapts that keeper to the traits that the agent's client needs.
 //! `unpacked` has the snapshots' layers that sandboxes mount, and `stopped` a persistent sandbox that has no keeper.
 
+mod bwrap_overlay;
 mod cgroups;
 mod context;
 mod etc_files;
@@ -91,7 +92,8 @@ impl<R: LocalRuntime> LocalBackend<R> {
             keepers: Keepers::new(program.clone(), home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
             snapshots: SnapshotStore::new(home.clone()),
-            layer_jobs: LayerJobRunner::new(program, runtime.layer_reader_prefix()),
+            layer_jobs: LayerJobRunner::new(program, runtime.layer_reader_prefix())
+                .with_overlay_mounter(runtime.overlay_mounter()),
             home,
         };
         tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), "prepared the host");

@@ -42,6 +42,11 @@ pub trait LocalRuntime: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// The `bwrap` that must mount the overlays of `Role::ReadLayer`, on a host where that role can mount nothing itself.
+    fn overlay_mounter(&self) -> Option<PathBuf> {
+        None
+    }
+
     /// Fails if something is missing that a new sandbox needs, though running sandboxes do not. Blocks.
     fn check_can_spawn(&self) -> Result<()> {
         Ok(())

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_protocol::layer::{LayerFolders, LayerJob};
+use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::persistent::SKELETON_FOLDER;
 use sandkit_protocol::plan::ID_MAP_FILE;
 use sandkit_protocol::wire::ByteString;
@@ -107,9 +107,9 @@ impl UnpackedStack {
         if sandbox.skeleton.is_some() && self.folders.is_empty() {
             job.image = ByteString::from_os_str(partial.join(SKELETON_FOLDER));
         }
-        let fed = resources.layer_jobs.feed(&LayerJob::Unpack(job), |input| {
-            changes.write_tar(Dialect::Internal, input)
-        });
+        let fed = resources
+            .layer_jobs
+            .unpack(&job, |input| changes.write_tar(Dialect::Internal, input));
         let publish = || {
             fs::write(partial.join(READY_FILE), boot_id)?;
             fs::rename(&partial, folder)

@@ -111,8 +111,13 @@ fn is_agents(path: &Path) -> bool {
 }
 
 /// The layer is applied through an overlay, so that the kernel writes the whiteouts and copies the parent folders.
+///
+/// If `written` is `/`, the caller has made such an overlay this process's root already.
 fn unpack(layer_folders: &LayerFolders) -> Result<(), Failure> {
     let upper = layer_folders.written.as_path();
+    if upper == Path::new("/") {
+        return apply_stdin_to_root(layer_folders);
+    }
     let [work, root] = ["work", "root"].map(|name| upper.with_file_name(name));
     for folder in [upper, &work, &root] {
         fs::create_dir(folder)?;
@@ -125,25 +130,27 @@ fn unpack(layer_folders: &LayerFolders) -> Result<(), Failure> {
     };
     overlay::unshare_mounts()?;
     overlay::mount_writable(&overlay, &root)?;
-    let ownership = match layer_folders.single_user {
-        Some((uid, gid)) => Ownership::RequireSingle(uid, gid),
-        None => Ownership::Preserve,
-    };
     // The working directory may be one that this namespace's root cannot open.
     std::env::set_current_dir("/")?;
-    rootfs::with_chroot(&root, || {
-        rootfs::require_writable_root()?;
-        apply(
-            io::stdin().lock(),
-            &ownership,
-            &RUNTIME_FOLDERS.map(ByteString::from_os_str),
-        )
-    })??;
+    rootfs::with_chroot(&root, || apply_stdin_to_root(layer_folders))??;
     unmount(&root, UnmountFlags::DETACH).map_err(io::Error::from)?;
     for folder in [work, root] {
         Removal::new(&folder)?.force()?;
     }
     Ok(())
+}
+
+fn apply_stdin_to_root(layer_folders: &LayerFolders) -> Result<(), Failure> {
+    let ownership = match layer_folders.single_user {
+        Some((uid, gid)) => Ownership::RequireSingle(uid, gid),
+        None => Ownership::Preserve,
+    };
+    rootfs::require_writable_root()?;
+    apply(
+        io::stdin().lock(),
+        &ownership,
+        &RUNTIME_FOLDERS.map(ByteString::from_os_str),
+    )
 }
 
 /// For the image `host`, recreates its initial entries so that there is something to compare with.
