@@ -18,6 +18,7 @@ use sandkit_support::LogFailure;
 use crate::agent_volume::AgentVolume;
 use crate::endpoint::Endpoint;
 use crate::engine_facts::EngineFacts;
+use crate::local_vm::LocalVm;
 use crate::state::BackendState;
 use crate::{NAME, capabilities, endpoint, image_export, images, inventory, layers, restart, spawn};
 
@@ -46,6 +47,7 @@ impl DockerBackend {
 
         let state = Arc::new(BackendState {
             has_recursive_read_only: capabilities::has_recursive_read_only(&engine, &facts.system, runtime.as_deref()),
+            local_vm: LocalVm::recognise(&engine, &facts).filter(|_| !is_on_this_machine),
             engine,
             runtime,
             agent_volume,

@@ -5,12 +5,16 @@ use sandkit_core::driver::Description;
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
 use sandkit_host::{LAYER_STORE_CAPABILITIES, NO_ROUTER_FIX, has_router_program};
 
+use crate::caveats;
 use crate::engine::{ApiVersion, Engine};
 use crate::engine_facts::EngineFacts;
+use crate::local_vm::LocalVm;
 
 /// Without a socket to the agent there is no keeper.
 pub(crate) const NO_KEEPER_FIX: &str = "use an engine on this machine that can mount a socket from SANDKIT_HOME";
 
+/// Docker 23.
+const SHIM_NAMES_SINCE: ApiVersion = ApiVersion::new(1, 42);
 const RECURSIVE_READ_ONLY_SINCE: ApiVersion = ApiVersion::new(1, 44);
 const RECURSIVE_READ_ONLY_KERNEL: [u32; 2] = [5, 12];
 /// Under this key, an engine reports what an OCI runtime can do.
@@ -49,7 +53,10 @@ pub(crate) fn describe(
 ) -> Result<Description> {
     let system = &facts.system;
     let has_default_network = facts.has_default_network;
-    if let Some(runtime) = runtime {
+    let takes_shim_names = engine.api_version >= SHIM_NAMES_SINCE && !facts.is_podman();
+    if let Some(runtime) = runtime
+        && !(takes_shim_names && is_shim_name(runtime))
+    {
         require_runtime(system, runtime)?;
     }
     let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
@@ -57,7 +64,7 @@ pub(crate) fn describe(
     let probes = [
         (
             Capability::Mounts,
-            can_bind_mount(engine, system),
+            can_bind_mount(engine, facts),
             "the engine is on another machine: copy the files in instead",
         ),
         (
@@ -78,6 +85,11 @@ pub(crate) fn describe(
         }
     }
 
+    description.caveats.extend(caveats::for_storage(system, runtime));
+    if is_on_this_machine(engine, system) {
+        description.caveats.extend(caveats::for_selinux(system));
+    }
+
     let engine_summary = format!("{} at {}, API {}", engine.version, engine.address, engine.api_version);
     let runtime = runtime.map(str::to_owned).or(system.default_runtime.clone());
     if has_default_network {
@@ -88,6 +100,11 @@ pub(crate) fn describe(
         .details
         .insert("runtime".into(), runtime.unwrap_or_default());
     Ok(description)
+}
+
+/// The engine lists no such runtime. For `io.containerd.kata.v2`, it looks for `containerd-shim-kata-v2` at each start.
+fn is_shim_name(runtime: &str) -> bool {
+    runtime.contains('.') && !runtime.starts_with('.') && !runtime.contains('/')
 }
 
 fn require_runtime(system: &SystemInfo, wanted: &str) -> Result<()> {
@@ -116,10 +133,11 @@ pub(crate) fn is_on_this_machine(engine: &Engine, system: &SystemInfo) -> bool {
     engine.uses_unix_socket() && has_our_host_name
 }
 
-/// Whether bind mounts can work. Docker Desktop's engine is in a VM, with which the host shares its files.
-fn can_bind_mount(engine: &Engine, system: &SystemInfo) -> bool {
+/// Whether bind mounts can work. Docker Desktop is a [`LocalVm`] too, but itself refuses a path that it does not share.
+fn can_bind_mount(engine: &Engine, facts: &EngineFacts) -> bool {
+    let system = &facts.system;
     let is_docker_desktop = engine.uses_unix_socket() && system.operating_system.as_deref() == Some("Docker Desktop");
-    is_on_this_machine(engine, system) || is_docker_desktop
+    is_on_this_machine(engine, system) || is_docker_desktop || LocalVm::recognise(engine, facts).is_some()
 }
 
 /// Whether a container's upper folder lists everything that the container wrote.

@@ -263,6 +263,10 @@ async fn call_with_timeout<T>(
 
 fn translate_error(address: &str, error: &BollardError) -> Error {
     match error {
+        BollardError::DockerResponseServerError { message, .. } if phrases::reports_missing_shim(message) => {
+            Error::new(ErrorKind::Unavailable, message.trim())
+                .with_fix("install that runtime's shim on the engine's PATH, or name another `runtime`")
+        }
         BollardError::DockerResponseServerError { status_code, message } => {
             let kind = match status_code {
                 400 => ErrorKind::InvalidInput,

@@ -56,4 +56,9 @@ impl EngineFacts {
         };
         Ok((engine, facts))
     }
+
+    pub(crate) fn is_podman(&self) -> bool {
+        let mut components = self.version.components.iter().flatten();
+        components.any(|component| component.name == "Podman Engine")
+    }
 }

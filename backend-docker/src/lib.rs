@@ -25,6 +25,7 @@
 //! |---|---|
 //! | `backend`, `state` | Open the backend, and route each call to the modules below |
 //! | `endpoint`, `engine`, `engine_facts`, `capabilities` | Find the engine, call it, and work out what it can enforce |
+//! | `caveats`, `local_vm` | What differs by the engine's storage and SELinux; mounts on an engine in a virtual machine |
 //! | `phrases` | The engine's wording, where only its text tells what happened |
 //! | `images`, `agent_volume` | Get the image and the static program into the engine |
 //! | `spawn`, `container_config`, `start` | Turn a spec into a running container |
@@ -39,6 +40,7 @@
 mod agent_volume;
 mod backend;
 mod capabilities;
+mod caveats;
 mod changes;
 mod channel_socket;
 mod container;
@@ -54,6 +56,7 @@ mod images;
 mod inventory;
 mod layers;
 mod link_helper;
+mod local_vm;
 mod owner;
 mod phrases;
 mod restart;

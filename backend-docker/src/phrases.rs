@@ -1,5 +1,7 @@
 //! The engine's wording that sandkit depends on, because the engine reports these cases only as text.
 
+use std::path::Path;
+
 use sandkit_core::ErrorKind;
 
 /// What a failed pull's message means, in lower case. The first row that matches wins.
@@ -32,6 +34,10 @@ const IMAGE_NOT_FOUND: &[&str] = &["manifest unknown", "not found"];
 const DISK_FULL: &[&str] = &["no space left"];
 /// In a warning about a new container, when the engine will not apply one of its options.
 const OPTION_IGNORED: &[&str] = &["discarded", "not support"];
+/// In a failed start's message, beside the source of a mount that the engine cannot find. The second is Podman's.
+const SOURCE_MISSING: &[&str] = &["bind source path does not exist", "no such file or directory"];
+/// In a failed start's message, when containerd cannot find a runtime's shim.
+const SHIM_MISSING: &[&str] = &["binary not installed"];
 
 /// Classifies a failed pull. `status_kind` comes from the HTTP status of the engine's answer.
 pub(crate) fn pull_failure_kind(status_kind: ErrorKind, message: &str) -> ErrorKind {
@@ -59,6 +65,14 @@ pub(crate) fn reports_ignored_option(warning: &str) -> bool {
 /// Runtimes word a missing entry point in many ways, but each quotes its path.
 pub(crate) fn reports_missing_program(message: &str, program: &str) -> bool {
     message.contains(program)
+}
+
+pub(crate) fn reports_missing_source(message: &str, source: &Path) -> bool {
+    contains_any(message, SOURCE_MISSING) && source.to_str().is_some_and(|source| message.contains(source))
+}
+
+pub(crate) fn reports_missing_shim(message: &str) -> bool {
+    contains_any(message, SHIM_MISSING)
 }
 
 fn contains_any(text: &str, phrases: &[&str]) -> bool {

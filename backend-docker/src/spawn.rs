@@ -10,8 +10,8 @@ use sandkit_core::driver::{Opened, Reporter, Section, SpawnRequest};
 use sandkit_core::internal::{blocking, hostname_taken};
 use sandkit_core::{Capability, Caveat, CaveatScope, Error, ErrorKind, Network, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_host::{
-    AgentDriver, ContainerKeeper, SandboxDescriptor, SandboxInstance, Stack, has_router_program, layer_error,
-    resolve_mounts,
+    AgentDriver, ContainerKeeper, HostMount, SandboxDescriptor, SandboxInstance, Stack, has_router_program,
+    layer_error, resolve_mounts,
 };
 use sandkit_protocol::config::{AgentConfig, ContainerAgentConfig};
 use sandkit_protocol::plan::to_line;
@@ -25,9 +25,10 @@ use crate::container::{AttachedStdin, Container};
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::OPERATION_TIMEOUT;
 use crate::images::EngineImage;
+use crate::local_vm::LocalVm;
 use crate::start::{NewContainer, StartedContainer, start};
 use crate::state::BackendState;
-use crate::{container_config, images, inventory, layers};
+use crate::{caveats, container_config, images, inventory, layers};
 
 const LAYER_CHUNK_BYTES: u64 = 1 << 20;
 
@@ -44,6 +45,7 @@ async fn try_spawn(backend: &Arc<BackendState>, request: SpawnRequest) -> Result
     let mut info = SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec);
     let home = backend.home.clone();
     let (mounts, mut info) = blocking(move || Ok((resolve_mounts(&mut info, &home)?, info))).await?;
+    let mounts = Arc::new(mounts);
     let mut restore = backend.snapshots.restore_source(&spec).await?;
 
     let started = Instant::now();
@@ -63,9 +65,8 @@ async fn try_spawn(backend: &Arc<BackendState>, request: SpawnRequest) -> Result
     info.image = image.info.name;
     info.image_id = image.identity;
     let env = image.config.apply(&spec, &mut info);
-    if info.network == Network::Direct {
-        info.caveats.push(sandkit_host::caveats::no_raw_sockets());
-    }
+    let caveats = sandbox_caveats(backend, &info, Arc::clone(&mounts)).await?;
+    info.caveats.extend(caveats);
     let mut descriptor = describe(backend, &info).await?;
     let stack = restore
         .as_ref()
@@ -80,7 +81,10 @@ async fn try_spawn(backend: &Arc<BackendState>, request: SpawnRequest) -> Result
         name_state: NameState::new(info.expires_at),
         create_body: container_config::for_sandbox(backend, &spec, &info, &container_image, &mounts, &descriptor)?,
     };
-    let (started_container, socket) = start_with_channel_socket(backend, new_container).await?;
+    let (started_container, socket) = match backend.local_vm {
+        Some(vm) => (start_in_vm(backend, vm, new_container, &mounts).await?, None),
+        None => start_with_channel_socket(backend, new_container).await?,
+    };
     let StartedContainer {
         container_id,
         streams,
@@ -118,6 +122,25 @@ async fn try_spawn(backend: &Arc<BackendState>, request: SpawnRequest) -> Result
             Err(error)
         }
     }
+}
+
+async fn sandbox_caveats(
+    backend: &BackendState,
+    info: &SandboxInfo,
+    mounts: Arc<Vec<HostMount>>,
+) -> Result<Vec<Caveat>> {
+    let system = &backend.facts.system;
+    let mut found = Vec::from_iter(caveats::for_storage(system, backend.runtime.as_deref()));
+    if info.network == Network::Direct {
+        found.push(sandkit_host::caveats::no_raw_sockets());
+    }
+    if let Some(selinux) = caveats::for_selinux(system)
+        && backend.is_on_this_machine
+        && blocking(move || Ok(caveats::has_unlabelled_source(&mounts))).await?
+    {
+        found.push(selinux);
+    }
+    Ok(found)
 }
 
 /// The engine's id for an image that has the layers of `stack`. `None` if those layers must be copied into the container.
@@ -250,6 +273,25 @@ async fn hand_over_socket(
         (None, None) => {}
     }
     Ok(())
+}
+
+/// Starts the container, and removes it again if one of its `mounts` is not this computer's folder.
+async fn start_in_vm(
+    backend: &Arc<BackendState>,
+    vm: LocalVm,
+    new_container: NewContainer,
+    mounts: &[HostMount],
+) -> Result<StartedContainer> {
+    let started = start(backend, new_container).await;
+    let container = started.map_err(|error| vm.explain_failed_start(error, mounts))?;
+    if let Err(error) = vm
+        .require_shared(&backend.engine, &container.container_id, mounts)
+        .await
+    {
+        container.remove_guard.run().await;
+        return Err(error);
+    }
+    Ok(container)
 }
 
 /// Starts the container with a channel socket mounted, or without one if that fails.

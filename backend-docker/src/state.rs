@@ -10,12 +10,15 @@ use sandkit_image::Store;
 use crate::agent_volume::AgentVolume;
 use crate::engine::Engine;
 use crate::engine_facts::EngineFacts;
+use crate::local_vm::LocalVm;
 
 /// What all sandboxes of one opened backend share.
 pub(crate) struct BackendState {
     pub(crate) engine: Engine,
     pub(crate) facts: EngineFacts,
     pub(crate) is_on_this_machine: bool,
+    /// The virtual machine on this computer in which the engine runs, if any.
+    pub(crate) local_vm: Option<LocalVm>,
     /// The OCI runtime that the user chose, if any.
     pub(crate) runtime: Option<String>,
     pub(crate) agent_volume: AgentVolume,

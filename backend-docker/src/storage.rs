@@ -12,8 +12,9 @@ use sandkit_protocol::layer::{LayerJob, REDIRECT_DIR_PARAMETER};
 use crate::helper;
 use crate::state::BackendState;
 
-/// The storage drivers whose roots are overlays. `overlayfs` is the containerd store's.
-const OVERLAY_DRIVERS: [&str; 4] = ["overlay2", "overlay", "overlayfs", "fuse-overlayfs"];
+pub(crate) const CONTAINERD_OVERLAY_DRIVER: &str = "overlayfs";
+/// The storage drivers whose roots are overlays.
+pub(crate) const OVERLAY_DRIVERS: [&str; 4] = ["overlay2", "overlay", CONTAINERD_OVERLAY_DRIVER, "fuse-overlayfs"];
 
 pub(crate) struct Storage {
     /// The engine's id for the container's image, which has any snapshot's layers.

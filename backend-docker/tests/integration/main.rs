@@ -4,5 +4,7 @@
 
 mod channel;
 mod common;
+mod disguise;
 mod engine;
 mod leaks;
+mod other_engines;
