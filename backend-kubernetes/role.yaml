@@ -11,3 +11,7 @@ rules:
   - apiGroups: [""]
     resources: [pods/attach, pods/exec]
     verbs: [get, create]
+  # Optional. A pod's events tell whether an autoscaler is adding a node, which is then waited for.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]

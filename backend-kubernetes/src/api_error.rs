@@ -32,6 +32,13 @@ fn from_status(status: u16, message: &str) -> Error {
         Some(Rejection::MissingPermission) => {
             error(ErrorKind::Unauthorized).with_fix("bind the role `sandkit` to this account in the namespace")
         }
+        Some(Rejection::RootForbidden) => {
+            let message = format!("the namespace forbids root, as which sandkit's agent runs: {message}");
+            Error::new(ErrorKind::Unsupported, message).with_fix(
+                "use a namespace at the Pod Security level `privileged`, or at `baseline` with `network=policy`; on \
+                 OpenShift, also give the pod's service account a security context constraint that allows root",
+            )
+        }
         Some(Rejection::NetAdminForbidden) => {
             let message =
                 format!("the network `none` cannot be enforced, since the cluster forbids NET_ADMIN: {message}");

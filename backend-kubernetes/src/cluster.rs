@@ -1,14 +1,14 @@
 //! Opens the backend, and describes what it can do.
 
 use sandkit_core::driver::{Description, Settings};
-use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
+use sandkit_core::{Capability, CaveatScope, Error, ErrorKind, Isolation, Result};
 use sandkit_host::{PortableAgent, capabilities_with_agent};
 
-use crate::NAME;
 use crate::api::Api;
 use crate::client::{self, ClusterConnection};
 use crate::image_defaults::NonRootImages;
 use crate::settings::{Config, NetworkMode};
+use crate::{NAME, caveats};
 
 /// The opened backend: one namespace of a cluster, with this client's settings and build of the agent.
 pub(crate) struct Cluster {
@@ -91,5 +91,6 @@ pub(crate) fn describe(network_mode: NetworkMode) -> Description {
     }
     let mut description = Description::new(NAME, Isolation::SharedKernel, capabilities);
     description.caveats.push(sandkit_host::caveats::no_raw_sockets());
+    description.caveats.push(caveats::oom_ends_sandbox(CaveatScope::Rare));
     description
 }

@@ -24,7 +24,8 @@
 //! | `client`, `api`, `api_error` | Find the cluster, call its API server, and translate its errors |
 //! | `watch`, `streams` | Follow a pod's changes; exec in or attach to a container |
 //! | `phrases` | The cluster's wording, where only its text tells what happened |
-//! | `spawn`, `startup` | Create a pod, and wait until its agent runs |
+//! | `spawn`, `startup`, `autoscaler` | Create a pod, and wait until it has a node and its agent runs |
+//! | `caveats` | The limits at which a cluster ends a whole sandbox |
 //! | `manifest`, `template`, `names` | Build the pod from a spec and the operator's template |
 //! | `pod_view`, `pod_status` | Read a pod, and classify why it ended or cannot start |
 //! | `pod_handle`, `sandbox_pod`, `channel` | One pod, the sandbox in it, and the channel to its agent |
@@ -34,7 +35,9 @@
 
 mod api;
 mod api_error;
+mod autoscaler;
 mod backend;
+mod caveats;
 mod channel;
 mod client;
 mod cluster;

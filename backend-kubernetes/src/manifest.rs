@@ -22,6 +22,16 @@ use crate::template;
 
 const PROGRAM_VOLUME: &str = "sandkit";
 const SHARED_MEMORY_VOLUME: &str = "sandkit-shm";
+/// Karpenter moves pods to empty a node, and a sandbox cannot be moved. Cluster Autoscaler spares a bare pod unasked.
+const NO_CONSOLIDATION_ANNOTATION: &str = "karpenter.sh/do-not-disrupt";
+/// The part of the metadata, the key and the value that keep a pod out of each service mesh.
+const MESH_OPT_OUTS: [(&str, &str, &str); 5] = [
+    ("labels", "sidecar.istio.io/inject", "false"),
+    ("labels", "istio.io/dataplane-mode", "none"),
+    ("labels", "kuma.io/sidecar-injection", "disabled"),
+    ("annotations", "linkerd.io/inject", "disabled"),
+    ("annotations", "consul.hashicorp.com/connect-inject", "false"),
+];
 
 pub(crate) fn build(
     cluster: &Cluster,
@@ -83,6 +93,7 @@ pub(crate) fn build(
     template::merge(&mut pod, json!({"spec": {"nodeSelector": config.node_selector}}))?;
     template::merge(&mut pod, own_fields)?;
     add_defaults(&mut pod["spec"]);
+    add_default_metadata(&mut pod["metadata"], network_mode);
     if defaults_source == DefaultsSource::SandboxContainer && spec.get_user().is_none() {
         // This follows the merge, which refuses a template that gives the container another user than root.
         containers_named(&mut pod["spec"]["containers"], &[SANDBOX_CONTAINER]).for_each(run_as_image_user);
@@ -280,6 +291,17 @@ fn add_defaults(pod_spec: &mut Value) {
     ) {
         container["resources"] = resources.clone();
         container["imagePullPolicy"] = pull_policy.clone();
+    }
+}
+
+/// Adds the labels and annotations that a template may override.
+fn add_default_metadata(metadata: &mut Value, network_mode: NetworkMode) {
+    set_if_null(&mut metadata["annotations"][NO_CONSOLIDATION_ANNOTATION], json!("true"));
+    // With the interfaces down, a mesh's proxy would never become ready, and may hold the start up until it does.
+    if network_mode == NetworkMode::InterfacesDown {
+        for (part, key, value) in MESH_OPT_OUTS {
+            set_if_null(&mut metadata[part][key], json!(value));
+        }
     }
 }
 

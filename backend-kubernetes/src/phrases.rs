@@ -71,6 +71,11 @@ pub(crate) fn start_failure(reason: &str, message: &str) -> Option<StartFailure>
     Some(rule.failure)
 }
 
+/// Whether the scheduler passed over some nodes because of the pod's `nodeSelector`.
+pub(crate) fn reports_selector_mismatch(scheduler_message: &str) -> bool {
+    scheduler_message.contains("node affinity/selector")
+}
+
 /// Why the API server refused a request, where the HTTP status does not tell.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Rejection {
@@ -78,6 +83,8 @@ pub(crate) enum Rejection {
     /// A quota covers a resource for which the pod sets no limit.
     QuotaNeedsLimits,
     MissingPermission,
+    /// The Pod Security level `restricted`, or OpenShift's default.
+    RootForbidden,
     NetAdminForbidden,
 }
 
@@ -89,7 +96,7 @@ struct RejectionRule {
 }
 
 /// The first rule that matches wins.
-const REJECTIONS: [RejectionRule; 4] = [
+const REJECTIONS: [RejectionRule; 6] = [
     RejectionRule {
         rejection: Rejection::QuotaExceeded,
         statuses: &[403],
@@ -104,6 +111,16 @@ const REJECTIONS: [RejectionRule; 4] = [
         rejection: Rejection::MissingPermission,
         statuses: &[403],
         phrases: &[" cannot ", " resource "],
+    },
+    RejectionRule {
+        rejection: Rejection::RootForbidden,
+        statuses: &[403],
+        phrases: &["violates PodSecurity \"restricted"],
+    },
+    RejectionRule {
+        rejection: Rejection::RootForbidden,
+        statuses: &[403],
+        phrases: &["security context constraint", "runAsUser"],
     },
     RejectionRule {
         rejection: Rejection::NetAdminForbidden,

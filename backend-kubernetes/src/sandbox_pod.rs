@@ -84,7 +84,9 @@ impl SandboxInstance for SandboxPod {
         }
         let requested_at = Instant::now();
         let pod = self.handle.get_live().await?;
-        let info = pod.sandbox_info(&self.handle.api.namespace, &self.descriptor);
+        // The owner's own descriptor lacks any caveat that only the running agent could show.
+        let stored = pod.descriptor().transpose()?;
+        let info = pod.sandbox_info(&self.handle.api.namespace, stored.as_ref().unwrap_or(&self.descriptor));
         *last_info = Some(CachedInfo {
             requested_at,
             info: info.clone(),

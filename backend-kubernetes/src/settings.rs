@@ -74,6 +74,8 @@ pub(crate) struct Config {
     pub(crate) lease: Duration,
     pub(crate) max_lifetime: Duration,
     pub(crate) schedule_timeout: Duration,
+    /// Whether a pod for which a node is being added may wait past `schedule_timeout`. A timeout that the user set holds.
+    pub(crate) waits_for_autoscaler: bool,
     pub(crate) start_timeout: Duration,
 }
 
@@ -99,6 +101,7 @@ impl Config {
             lease: lease(settings)?,
             max_lifetime: max_lifetime(settings, 24 * HOUR_SECONDS)?,
             schedule_timeout: setting(settings, "schedule_timeout").duration(60, 1..=HOUR_SECONDS)?,
+            waits_for_autoscaler: settings.get("schedule_timeout").is_none(),
             start_timeout: setting(settings, "start_timeout").duration(600, 1..=HOUR_SECONDS)?,
         })
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use sandkit_core::driver::Opened;
 use sandkit_core::internal::settings::within_lifetime;
 use sandkit_core::internal::{hostname_taken, run_to_completion};
-use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Spec};
+use sandkit_core::{CaveatScope, Error, ErrorKind, Network, Result, SandboxInfo, Spec};
 use sandkit_host::{AgentDriver, SandboxDescriptor, needs_link};
 use sandkit_image::Source;
 use sandkit_protocol::pod::{ImageDefaults, PodConfig};
@@ -20,7 +20,7 @@ use crate::pod_handle::PodHandle;
 use crate::pod_view::PodView;
 use crate::sandbox_pod::SandboxPod;
 use crate::settings::{Config, NetworkMode};
-use crate::{inventory, manifest, members, startup};
+use crate::{caveats, inventory, manifest, members, startup, template};
 
 /// All of a pod's annotations together may have 256 KiB, and a changed allow-list may be added later.
 const MAX_DESCRIPTOR_BYTES: usize = 192 << 10;
@@ -112,7 +112,13 @@ async fn spawn_pod(
                 return Ok(None);
             }
         };
-        let info = complete_info(info, spec, &running_pod, defaults);
+        let mut info = complete_info(info, spec, &running_pod, defaults);
+        // A LimitRange or GKE Autopilot sets a limit that the user has not chosen.
+        if let Some(limit) = info.default_limits.disk
+            && !template::limits_disk(&cluster.config.template)
+        {
+            info.caveats.push(caveats::eviction_at_disk_limit(limit));
+        }
         configure_agent(&cluster.config, &handle, spec, info, network_mode, &running_pod)
             .await
             .map(Some)
@@ -231,7 +237,7 @@ async fn configure_agent(
     running_pod: &PodView,
 ) -> Result<(Arc<SandboxPod>, Opened)> {
     let started = Instant::now();
-    let descriptor = SandboxDescriptor::new(info.clone())?;
+    let mut descriptor = SandboxDescriptor::new(info.clone())?;
     let agent_config = PodConfig {
         config: descriptor.agent_config(spec.get_env().clone()),
         lifetime: spec.get_lifetime(),
@@ -249,6 +255,9 @@ async fn configure_agent(
     sandbox.wait_until_ready(0).await?;
     if !descriptor.is_detached() {
         sandbox.keep_renewing_lease(config.lease);
+    }
+    if running_pod.has_memory_limit() && caveats::oom_kills_whole_container(&sandbox).await {
+        descriptor.add_caveat(caveats::oom_ends_sandbox(CaveatScope::Always));
     }
 
     let annotations = json!({

@@ -21,8 +21,8 @@ use crate::pod_handle::PodHandle;
 use crate::pod_status::{PodEnd, start_error, unschedulable_error};
 use crate::pod_view::PodView;
 use crate::settings::Config;
-use crate::streams;
 use crate::watch::PodWatch;
+use crate::{autoscaler, phrases, streams};
 
 const MAX_ATTACH_ATTEMPTS: u32 = 10;
 const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
@@ -47,7 +47,8 @@ pub(crate) async fn install_and_await_agent(
             .with_fix("exempt sandkit's pods from the webhook that does so, or take it out of `pod_template`"));
     }
     let mut startup = StartupWatch {
-        config: &cluster.config,
+        cluster,
+        schedule_timeout: cluster.config.schedule_timeout.min(cluster.config.start_timeout),
         watch: PodWatch::new(&handle.api, &handle.name, Some(created_pod)),
         started: Instant::now(),
         has_logged_node: false,
@@ -73,7 +74,9 @@ pub(crate) async fn install_and_await_agent(
 
 /// Watches a starting pod, within the timeouts of the settings.
 struct StartupWatch<'a> {
-    config: &'a Config,
+    cluster: &'a Cluster,
+    /// Grows to the start's timeout once an autoscaler is known to be adding a node.
+    schedule_timeout: Duration,
     watch: PodWatch,
     /// The timeouts count from here, for all containers together.
     started: Instant,
@@ -87,13 +90,13 @@ impl StartupWatch<'_> {
         container: &str,
         probe: impl Fn() -> F,
     ) -> Result<(PodView, Option<T>)> {
-        let config = self.config;
+        let Cluster { api, config, agent, .. } = self.cluster;
         let phase_started = Instant::now();
         let mut delays = EARLY_TRY_DELAYS.into_iter();
         let mut next_try = None;
         loop {
             let pod = self.watch.pod.as_ref().ok_or_else(|| PodEnd::Deleted.to_error())?;
-            let name = &pod.metadata.name;
+            let name = pod.metadata.name.clone();
             if !self.has_logged_node
                 && let Some(node) = &pod.spec.node_name
             {
@@ -113,8 +116,8 @@ impl StartupWatch<'_> {
             let (time_limit, timeout_error) = match pod.condition("PodScheduled", "False") {
                 // An unschedulable pod is not a failure yet, because an autoscaler may add a node.
                 Some(condition) => (
-                    config.schedule_timeout.min(config.start_timeout),
-                    unschedulable_error(&condition.message),
+                    self.schedule_timeout,
+                    no_node_error(&condition.message, agent.architecture),
                 ),
                 None => (config.start_timeout, start_timeout_error(pod, container, config)),
             };
@@ -125,18 +128,36 @@ impl StartupWatch<'_> {
                 continue;
             }
             if wake_at == deadline {
-                return Err(timeout_error);
+                let may_wait_longer = config.waits_for_autoscaler && time_limit < config.start_timeout;
+                if !may_wait_longer || !autoscaler::is_adding_a_node(api, &name).await {
+                    return Err(timeout_error);
+                }
+                tracing::debug!(pod = %name, "waiting for the node that an autoscaler is adding");
+                self.schedule_timeout = config.start_timeout;
+                continue;
             }
             next_try = None;
             if let Ok(Ok(reached)) = timeout_at(deadline, probe()).await
                 && let Some(pod) = &self.watch.pod
             {
-                let name = &pod.metadata.name;
                 tracing::debug!(pod = %name, container, elapsed = ?phase_started.elapsed(), "the container answers");
                 return Ok((pod.clone(), Some(reached)));
             }
         }
     }
+}
+
+/// sandkit itself selects nodes by the agent's `architecture`, which a user would not think of.
+fn no_node_error(scheduler_message: &str, architecture: &str) -> Error {
+    let error = unschedulable_error(scheduler_message);
+    if !phrases::reports_selector_mismatch(scheduler_message) {
+        return error;
+    }
+    let usual_fix = error.fix().unwrap_or_default();
+    let fix = format!(
+        "the agent needs an {architecture} node, so for other nodes set `agent` to a build for them; or {usual_fix}"
+    );
+    error.with_fix(fix)
 }
 
 fn start_timeout_error(pod: &PodView, container: &str, config: &Config) -> Error {

@@ -56,6 +56,16 @@ fn validate(template: &Value) -> Result<(), String> {
     Ok(())
 }
 
+/// Whether the template itself sets the `ephemeral-storage` of the sandbox's container.
+pub(crate) fn limits_disk(template: &Value) -> bool {
+    let mut containers = template["spec"]["containers"].as_array().into_iter().flatten();
+    let sandbox = containers.find(|container| container["name"] == SANDBOX_CONTAINER);
+    sandbox.is_some_and(|sandbox| {
+        let mut kinds = ["limits", "requests"].into_iter();
+        kinds.any(|kind| !sandbox["resources"][kind]["ephemeral-storage"].is_null())
+    })
+}
+
 /// Merges `overlay` into `template`. Null fields of `overlay` are skipped.
 ///
 /// A field that the two set to different values is refused, so that neither value is silently ignored.

@@ -54,6 +54,7 @@ fn main() -> ExitCode {
             a_pod_that_cannot_start_says_why,
             an_eviction_is_told_apart,
             a_death_at_the_memory_limit_is_told_apart,
+            a_limit_that_ends_the_whole_pod_is_a_caveat,
             a_cut_or_stalled_stream_loses_and_repeats_nothing,
             a_long_outage_is_reported_and_repeats_nothing,
             the_agent_keeps_the_lease_and_gc_takes_the_pod,
@@ -472,6 +473,37 @@ async fn a_death_at_the_memory_limit_is_told_apart(own: Namespace) {
     assert_eq!(
         refused(cut, ErrorKind::Gone, "memory").end_cause(),
         Some(EndCause::OutOfMemory)
+    );
+}
+
+/// A volume plays the container's cgroup of version 2, and a LimitRange the defaults of GKE Autopilot.
+async fn a_limit_that_ends_the_whole_pod_is_a_caveat(own: Namespace) {
+    let caveats_with = async |oom_group: &str| {
+        let item = json!({"path": "memory.oom.group", "fieldRef": {"fieldPath": "metadata.annotations['oom']"}});
+        let template = json!({
+            "metadata": {"annotations": {"oom": oom_group}},
+            "spec": {
+                "volumes": [{"name": "cgroup", "downwardAPI": {"items": [item]}}],
+                "containers": [{"name": "sandbox", "volumeMounts": [{"name": "cgroup", "mountPath": "/sys/fs/cgroup"}]}],
+            },
+        });
+        let spec = spec().memory(ByteSize::mib(128));
+        let sandbox = own.with_template("", &template.to_string(), spec).await.unwrap();
+        assert_eq!(sandbox.info().await.unwrap().caveats, sandbox.caveats());
+        let other_client = own.backend("").await.unwrap().connect(sandbox.id()).await.unwrap();
+        assert_eq!(other_client.caveats(), sandbox.caveats());
+        sandbox.teardown().await.unwrap();
+        Vec::from_iter(sandbox.caveats().iter().map(|caveat| caveat.name().to_owned()))
+    };
+    assert_eq!(caveats_with("0\n").await, [""; 0]);
+
+    let limits = json!([{"type": "Container", "default": {"ephemeral-storage": "1Gi"}}]);
+    let range =
+        json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "disk"}, "spec": {"limits": limits}});
+    own.kubectl("create -f -", &range.to_string()).await;
+    assert_eq!(
+        caveats_with("1\n").await,
+        ["eviction_at_disk_limit", "oom_ends_sandbox"]
     );
 }
 

@@ -280,6 +280,11 @@ impl SandboxDescriptor {
         })
     }
 
+    /// Adds a caveat that showed only once the sandbox ran.
+    pub fn add_caveat(&mut self, caveat: Caveat) {
+        self.stored_info.caveats.push(caveat);
+    }
+
     /// The key that the agent requires in every frame.
     pub fn key(&self) -> Key {
         self.key
