@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod failed_start;
 mod installation;
 mod kernel;
 mod launch;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 use installation::Installation;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
+use sandkit_core::{Capability, Error, Isolation, Result};
 use sandkit_host::{
     Cgroups, ImageFormat, LAYER_STORE_CAPABILITIES, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext,
     capabilities_with_agent,
@@ -153,12 +154,7 @@ impl LocalRuntime for Installation {
     }
 
     fn diagnose(&self, error: Error) -> Error {
-        if error.kind() != ErrorKind::Gone || error.fix().is_some() {
-            return error;
-        }
-        Error::new(
-            ErrorKind::Other,
-            format!("the virtual machine did not start: {}", error.message()),
-        )
+        let kernel = self.kernel.as_ref().ok().map(|kernel| kernel.name.as_str());
+        failed_start::explain(error, kernel)
     }
 }
