@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use sandkit::tools::Tools;
 use sandkit::tools::internal::OTHER_PROCESS;
-use sandkit::{Capability, Records, Result, Sandbox};
+use sandkit::{Capability, ErrorKind, Records, Result, Sandbox};
 use tokio::sync::SetOnce;
 
 use crate::args::McpArgs;
@@ -69,12 +69,42 @@ pub(crate) async fn mcp(choice: &BackendChoice, args: McpArgs) -> Result<u8> {
     SpawnedSandbox::end_by(spawned, code, Some(deadline)).await
 }
 
-/// Never returns. A hosted service may refuse more time, and the tools' results then report that the sandbox has ended.
+/// Never returns. Once the sandbox has ended, the tools' results report that.
 async fn keep_renewing_lifetime(sandbox: &Sandbox) -> Result<u8> {
+    renew_until_the_maximum(RENEWAL_INTERVAL, async || {
+        sandbox.extend_lifetime(RENEWED_LIFETIME).await.map(drop)
+    })
+    .await;
+    print::note("the sandbox will end within an hour, at the backend's `max_lifetime`");
+    std::future::pending().await
+}
+
+/// Calls `renew` at each `interval`, until the backend allows no longer lifetime. Any other failure may pass.
+async fn renew_until_the_maximum(interval: Duration, mut renew: impl AsyncFnMut() -> Result<()>) {
     loop {
-        tokio::time::sleep(RENEWAL_INTERVAL).await;
-        if let Err(error) = sandbox.extend_lifetime(RENEWED_LIFETIME).await {
-            print::note(error);
+        tokio::time::sleep(interval).await;
+        match renew().await {
+            Err(error) if error.kind() == ErrorKind::LimitExceeded => return,
+            Err(error) => print::note(error),
+            Ok(()) => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandkit::Error;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn renewals_outlast_an_outage_and_stop_at_the_backends_maximum() {
+        let mut failures = [Some(ErrorKind::Unreachable), None, Some(ErrorKind::LimitExceeded)].into_iter();
+        let renew = async || match failures.next().expect("no renewal after the maximum") {
+            Some(kind) => Err(Error::new(kind, "refused")),
+            None => Ok(()),
+        };
+        renew_until_the_maximum(Duration::ZERO, renew).await;
+        assert_eq!(failures.len(), 0);
     }
 }

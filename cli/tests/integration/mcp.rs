@@ -101,6 +101,19 @@ fn a_killed_server_has_saved_every_call_that_returned() {
     assert_eq!(machine.ok("run --workspace w", Some("cat note")), "kept");
 }
 
+#[test]
+fn an_unknown_tool_is_an_error_of_the_protocol_and_one_that_cannot_work_here_is_the_tools() {
+    let machine = Machine::new();
+    let mut session = Session::open(&machine, "--backend virtual");
+    session.send("tools/call", json!({ "name": "apply" }));
+    let error = session.next()["error"].take();
+    assert_eq!(error["code"], -32602);
+    has(error["message"].as_str().unwrap(), "read_file");
+    session.send("tools/call", json!({ "name": "preview", "arguments": { "port": 80 } }));
+    assert_eq!(session.next()["result"]["isError"], true);
+    assert_eq!(session.leave(), Some(0));
+}
+
 /// While the returned file is open, no sandbox can load the workspace `w`.
 fn hold_up_the_start(machine: &Machine) -> File {
     let lock = File::create(machine.home.join("state/workspaces/w/state.lock")).unwrap();

@@ -63,7 +63,6 @@ async def check_the_offer(client):
     drawn = await client.call_tool("run_code", {"code": f"x = 42; {picture}; {picture}"})
     assert [block.type for block in drawn.content] == ["text", "image", "image"], drawn
     await call(client, "run_code", "42", code="x")
-    await call(client, "apply", "no such tool", is_error=True)
     await call(client, "run", "unknown field `network`", is_error=True, command="true", network="public")
     await call(client, "read_file", "What to try:", is_error=True, path=str(PROJECT / ".env"))
     second = sandkit("run", "--workspace", "job", *FLAGS, "--", "true")

@@ -11,7 +11,7 @@ use rmcp::model::{
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, Peer, RoleServer, ServerHandler};
 use sandkit_core::Network;
-use sandkit_tools::internal::{definitions_before_start, instructions_before_start};
+use sandkit_tools::internal::{definitions_before_start, instructions_before_start, is_tool};
 use sandkit_tools::{ToolDefinition, Tools};
 use serde_json::Value;
 use tokio::sync::SetOnce;
@@ -59,6 +59,19 @@ impl Shared {
         if matches!(started, Some(Ok(tools)) if tools.definitions().len() != listed) {
             client.notify_tool_list_changed().await.ok();
         }
+    }
+
+    /// MCP makes an unknown tool an error of the protocol. A tool that this backend lacks is refused to the model instead.
+    fn require_known_tool(&self, name: &str) -> Result<(), ErrorData> {
+        if is_tool(name) {
+            return Ok(());
+        }
+        let offered = self
+            .started_tools()
+            .map_or_else(|| definitions_before_start(None), Tools::definitions);
+        let names = Vec::from_iter(offered.into_iter().map(|tool| tool.name));
+        let message = format!("there is no such tool as {name:?}: use one of {}", names.join(", "));
+        Err(ErrorData::invalid_params(message, None))
     }
 
     async fn call(&self, request: &CallToolRequestParams) -> CallToolResult {
@@ -144,6 +157,7 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
+        self.0.require_known_tool(&request.name)?;
         let _in_flight = self.0.calls.token();
         let started = Instant::now();
         let result = tokio::select! {

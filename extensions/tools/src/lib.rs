@@ -52,6 +52,6 @@ pub use tools::{ToolOutput, Tools};
 pub mod internal {
     pub use sandkit_workspace::internal::recovery_fix;
 
-    pub use crate::tools::{definitions_before_start, instructions_before_start};
+    pub use crate::tools::{definitions_before_start, instructions_before_start, is_tool};
     pub use crate::versions::OTHER_PROCESS;
 }

@@ -257,6 +257,11 @@ pub fn definitions_before_start(network: Option<&Network>) -> Vec<ToolDefinition
     CATALOGUE.iter().map(|entry| entry.define(network)).collect()
 }
 
+/// Whether any sandbox has a tool of this name.
+pub fn is_tool(name: &str) -> bool {
+    CATALOGUE.iter().any(|entry| entry.name == name)
+}
+
 impl std::fmt::Debug for Tools {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Tools").field(self.sandbox().id()).finish()
