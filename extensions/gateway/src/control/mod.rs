@@ -1,6 +1,7 @@
 //! E2B's control plane: the REST routes that need an API key, and the upload to a link that one of them has signed.
 
 mod create;
+mod deprecated;
 mod listing;
 mod metrics;
 mod sandboxes;
@@ -35,6 +36,10 @@ pub(crate) fn routes(manager: &Arc<SandboxManager>) -> Router<Arc<SandboxManager
         .route("/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
+        .route("/sandboxes/{id}/refreshes", post(deprecated::refresh))
+        .route("/sandboxes/{id}/resume", post(deprecated::resume))
+        .route("/sandboxes/{id}/logs", get(sandboxes::logs))
+        .route("/v2/sandboxes/{id}/logs", get(sandboxes::logs))
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
         .route("/sandboxes/{id}/network", put(sandboxes::set_network))

@@ -99,6 +99,13 @@ pub(super) async fn info(
     Json(gateway_sandbox.with_descriptor(|descriptor| detail(&manager, descriptor)))
 }
 
+/// E2B's logs are those of envd and of its virtual machine, and a sandbox here has neither.
+pub(super) async fn logs(_: PathSandbox) -> Failure {
+    Failure::unsupported(
+        "this server does not offer a sandbox's logs: its operator reads what happened there with `sandkit log`",
+    )
+}
+
 pub(super) async fn kill(
     State(manager): ManagerState,
     PathSandbox(gateway_sandbox): PathSandbox,

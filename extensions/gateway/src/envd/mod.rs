@@ -2,6 +2,7 @@
 
 mod accounts;
 mod commands;
+mod compose;
 mod entries;
 mod filesystem;
 mod processes;
@@ -33,6 +34,7 @@ pub(crate) fn routes() -> Router<Arc<SandboxManager>> {
     Router::new()
         .route("/health", get(health))
         .route("/files", get(transfer::download).post(transfer::upload))
+        .route("/files/compose", post(compose::compose))
         .route("/process.Process/{method}", post(handle_rpc))
         .route("/filesystem.Filesystem/{method}", post(handle_rpc))
 }

@@ -275,7 +275,7 @@ async fn write_parts(
     Ok(written)
 }
 
-async fn write(
+pub(super) async fn write(
     context: &UserContext,
     path: &str,
     content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,

@@ -241,6 +241,30 @@ impl GatewaySandbox {
         }
     }
 
+    /// Makes at least `seconds` remain of a running sandbox.
+    pub(crate) async fn extend_timeout(&self, manager: &SandboxManager, seconds: u32) -> ApiResult<()> {
+        let was_running = self.lock_and_update(manager, async {
+            let mut descriptor = lock(&self.descriptor);
+            if !descriptor.paused {
+                descriptor.end_at = descriptor.end_at.max(seconds_from_now(seconds));
+            }
+            Ok(!descriptor.paused)
+        });
+        if was_running.await? {
+            Ok(())
+        } else {
+            Err(Failure::not_found("the sandbox is paused: connect to it first"))
+        }
+    }
+
+    pub(crate) async fn set_on_timeout(&self, manager: &SandboxManager, on_timeout: OnTimeout) -> ApiResult<()> {
+        self.lock_and_update(manager, async {
+            lock(&self.descriptor).lifecycle.on_timeout = on_timeout;
+            Ok(())
+        })
+        .await
+    }
+
     pub(crate) async fn set_retention(&self, manager: &SandboxManager, seconds: Option<u32>) -> ApiResult<()> {
         self.lock_and_update(manager, async {
             let mut descriptor = lock(&self.descriptor);

@@ -164,3 +164,51 @@ fn a_stored_descriptor_keeps_its_field_names() {
     let descriptor: SandboxDescriptor = serde_json::from_value(stored.clone()).unwrap();
     assert_eq!(serde_json::to_value(descriptor).unwrap(), stored);
 }
+
+#[tokio::test]
+async fn a_refresh_only_extends_and_resumes_nothing() {
+    let gateway = TestGateway::start().await;
+    let id = gateway.create(json!({ "timeout": 100 })).await;
+    for (body, expected) in [
+        (json!({ "duration": 500 }), 500),
+        (json!({ "duration": 50 }), 500),
+        (Value::Null, 500),
+    ] {
+        assert_eq!(gateway.post(&id, "refreshes", body).await, 204);
+        assert_about(gateway.seconds_until_due(&id).unwrap(), expected);
+    }
+    assert_about(gateway.backend_lifetime_seconds(), 560);
+    assert_eq!(gateway.post(&id, "refreshes", json!({ "duration": 3601 })).await, 400);
+    gateway.post(&id, "pause", Value::Null).await;
+    assert_eq!(gateway.post(&id, "refreshes", Value::Null).await, 404);
+}
+
+#[tokio::test]
+async fn the_older_route_resumes_only_a_paused_sandbox() {
+    let gateway = TestGateway::start().await;
+    let id = gateway.create(json!({ "timeout": 100 })).await;
+    assert_eq!(gateway.post(&id, "resume", json!({ "timeout": 900 })).await, 409);
+    assert_about(gateway.seconds_until_due(&id).unwrap(), 100);
+
+    gateway.post(&id, "pause", Value::Null).await;
+    assert_eq!(
+        gateway
+            .post(&id, "resume", json!({ "timeout": 200, "autoPause": true }))
+            .await,
+        201
+    );
+    assert_about(gateway.seconds_until_due(&id).unwrap(), 200);
+    let detail = gateway.control(&format!("GET /sandboxes/{id}"), Value::Null).await.json;
+    assert_eq!(detail["state"], "running");
+    assert_eq!(detail["lifecycle"]["onTimeout"], "pause");
+}
+
+#[tokio::test]
+async fn a_request_for_logs_is_told_where_the_record_is() {
+    let gateway = TestGateway::start().await;
+    let id = gateway.create(json!({})).await;
+    let refused = gateway
+        .control(&format!("GET /v2/sandboxes/{id}/logs"), Value::Null)
+        .await;
+    assert!(refused.status == 501 && refused.text("message").contains("`sandkit log`"));
+}
