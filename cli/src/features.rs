@@ -37,6 +37,8 @@ const MISSING_BACKENDS: &[&str] = &[
     "daytona",
     #[cfg(not(feature = "vercel"))]
     "vercel",
+    #[cfg(not(feature = "modal"))]
+    "modal",
     #[cfg(not(feature = "virtual"))]
     "virtual",
 ];

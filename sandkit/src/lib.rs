@@ -34,8 +34,8 @@
 //!
 //! # Cargo features
 //!
-//! Every backend and `tools` are on by default. For a much shorter build, set `default-features = false` and name
-//! the features that you use.
+//! `tools` and every backend but `modal` are on by default. For a much shorter build, set `default-features = false`
+//! and name the features that you use.
 //!
 //! | Feature | What it adds | Platforms |
 //! |---|---|---|
@@ -47,6 +47,7 @@
 //! | `kubernetes` | Pods on a cluster. Turns on `k8s-openapi/latest` | Unix |
 //! | `kubernetes-any-version` | The same backend, for a program that turns on another of `k8s-openapi`'s version features | Unix |
 //! | `e2b`, `daytona`, `vercel` | Sandboxes on those hosted services | Any |
+//! | `modal` | Sandboxes on Modal, through a gRPC API that Modal does not support for third parties. Off by default | Any |
 //! | `virtual` | A shell and a file system inside this process, with no native programs | Any |
 //! | `tools` | The module `tools`: tools for a model, and workspaces | Any |
 //! | `interpreter` | The module `interpreter`, which runs cells of code that keep their state. Off by default | Any |
@@ -88,6 +89,8 @@ pub mod backends {
     pub use sandkit_gvisor::Gvisor;
     #[cfg(all(feature = "kubernetes-any-version", unix))]
     pub use sandkit_kubernetes::Kubernetes;
+    #[cfg(feature = "modal")]
+    pub use sandkit_modal::Modal;
     #[cfg(feature = "vercel")]
     pub use sandkit_vercel::Vercel;
     #[cfg(feature = "virtual")]
@@ -116,6 +119,8 @@ fn built_in_registry() -> Registry {
     registry.register(backends::Daytona::new()).ok();
     #[cfg(feature = "vercel")]
     registry.register(backends::Vercel::new()).ok();
+    #[cfg(feature = "modal")]
+    registry.register(backends::Modal::new()).ok();
     #[cfg(feature = "virtual")]
     registry.register(backends::Virtual::new()).ok();
     registry

@@ -22,7 +22,7 @@ fn facts(backend: &str) -> (&'static str, &'static str) {
         ),
         "kubernetes" => ("A kubeconfig", "1.34, on one node"),
         "e2b" => ("An API key", "A stand-in, never the service"),
-        "daytona" | "vercel" => ("A key or a token", "A stand-in, never the service"),
+        "daytona" | "vercel" | "modal" => ("A key or a token", "A stand-in, never the service"),
         "virtual" => ("Nothing", "Itself, on Linux"),
         other => panic!("say what `{other}` needs, and what it was tested against"),
     }
@@ -85,6 +85,7 @@ fn tables() -> String {
 }
 
 #[test]
+#[cfg_attr(not(feature = "modal"), ignore = "the tables have every backend")]
 fn the_tables_are_current() {
     let readme = std::fs::read_to_string(README).unwrap();
     let [before, _, after] = readme.split(MARK).collect::<Vec<_>>()[..] else {
