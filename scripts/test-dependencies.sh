@@ -52,6 +52,12 @@ vendor_clients() {
   echo "$cache/vendor-clients-1"
 }
 
+# Prints the folder of a Python that has Modal's own client.
+modal_client() {
+  python_with "$cache/modal-1.7.1" modal==1.7.1
+  echo "$cache/modal-1.7.1"
+}
+
 # Prints the folder of a Python that has MCP's official client.
 mcp_client() {
   python_with "$cache/mcp-2.4.1" mcp==2.4.1
@@ -109,6 +115,7 @@ prepare_full_tier() {
   SANDKIT_TEST_REGISTRY=$(registry)
   SANDKIT_TEST_E2B_SDKS=$(e2b_sdks)
   SANDKIT_TEST_CLIENTS=$(vendor_clients)
+  SANDKIT_TEST_MODAL=$(modal_client)
   SANDKIT_TEST_MCP=$(mcp_client)
   SANDKIT_TEST_INDEX=$(python_index)
   if command -v micromamba >/dev/null; then
@@ -117,4 +124,5 @@ prepare_full_tier() {
   fi
   export SANDKIT_TEST_IMAGE SANDKIT_TEST_OLD_BWRAP SANDKIT_TEST_REGISTRY SANDKIT_TEST_E2B_SDKS SANDKIT_TEST_CLIENTS
   export SANDKIT_TEST_MCP SANDKIT_TEST_INDEX SANDKIT_TEST_PROGRAMS_IMAGE SANDKIT_TEST_RUNSC SANDKIT_TEST_OLD_RUNSC
+  export SANDKIT_TEST_MODAL
 }

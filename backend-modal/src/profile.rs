@@ -225,9 +225,9 @@ fn choose_profile(profiles: &Table, requested: Option<String>, file: &str) -> Re
 mod tests {
     use super::*;
 
-    const TWO_PROFILES: &str = "[home]\ntoken_id = 'ak-home'\ntoken_secret = 'as-SECRET'\n\
-        [work]\ntoken_id = 'ak-work'\ntoken_secret = 'as-SECRET'\nactive = true\nenvironment = 'dev'\n";
-    const LOGIN: &str = "[default]\ntoken_id = 'ak-1'\ntoken_secret = 'as-SECRET'\n";
+    const TWO_PROFILES: &str = "[home]\ntoken_id = 'ak-home'\ntoken_secret = 'as-HIDDEN'\n\
+        [work]\ntoken_id = 'ak-work'\ntoken_secret = 'as-HIDDEN'\nactive = true\nenvironment = 'dev'\n";
+    const LOGIN: &str = "[default]\ntoken_id = 'ak-1'\ntoken_secret = 'as-HIDDEN'\n";
 
     fn load(file: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Result<Profile> {
         let home = tempfile::tempdir().unwrap();
@@ -263,7 +263,7 @@ mod tests {
     fn a_file_from_a_windows_editor_is_read() {
         let text = format!("\u{feff}{LOGIN}max_throttle_wait = 5\ndisable_api_proxy = true\n");
         let profile = load(text.replace('\n', "\r\n"), &[]).unwrap();
-        assert_eq!(profile.token_secret, "as-SECRET");
+        assert_eq!(profile.token_secret, "as-HIDDEN");
         assert_eq!(profile.max_throttle_wait, Some(Duration::from_secs(5)));
         assert!(profile.disable_api_proxy);
     }
@@ -274,7 +274,7 @@ mod tests {
             let error = load(file, variables).err().expect(words);
             assert_eq!(error.kind(), ErrorKind::Unavailable);
             assert!(error.message().contains(words), "{error}");
-            assert!(!format!("{error:?}").contains("SECRET"), "{error:?}");
+            assert!(!format!("{error:?}").contains("HIDDEN"), "{error:?}");
         };
         for (file, words) in [
             (String::new(), "MODAL_TOKEN_ID is not set"),
@@ -282,25 +282,25 @@ mod tests {
                 "[default]\ntoken_id = 'a'".into(),
                 "nor is `token_secret` in the profile `default`",
             ),
-            ("[default]\ntoken_secret = as-SECRET".into(), "line 2"),
-            ("token_secret = 'as-SECRET'".into(), "outside any profile"),
-            ("[default]\ntoken_id = ['as-SECRET']".into(), "of the type array"),
+            ("[default]\ntoken_secret = as-HIDDEN".into(), "line 2"),
+            ("token_secret = 'as-HIDDEN'".into(), "outside any profile"),
+            ("[default]\ntoken_id = ['as-HIDDEN']".into(), "of the type array"),
             (TWO_PROFILES.replace("true", "false"), "none is active"),
             (format!("{LOGIN}active = true\n{TWO_PROFILES}"), "more than one active"),
-            (format!("{LOGIN}oauth_refresh_token = 'SECRET'"), "log in with OAuth"),
-            (format!("{LOGIN}oidc_trust_id = 'SECRET'"), "log in with OIDC"),
+            (format!("{LOGIN}oauth_refresh_token = 'HIDDEN'"), "log in with OAuth"),
+            (format!("{LOGIN}oidc_trust_id = 'HIDDEN'"), "log in with OIDC"),
         ] {
             refused(file.as_bytes(), &[], words);
         }
         refused(b"\xff\xfe[\0", &[], "not UTF-8");
         for (variable, value) in [
-            ("MODAL_ACCESS_TOKEN", "SECRET"),
-            ("MODAL_OVERRIDE_HEADERS", "a:SECRET"),
+            ("MODAL_ACCESS_TOKEN", "HIDDEN"),
+            ("MODAL_OVERRIDE_HEADERS", "a:HIDDEN"),
             ("MODAL_PROFILE", "absent"),
-            ("MODAL_TOKEN_SECRET", "SECRET\nX"),
+            ("MODAL_TOKEN_SECRET", "HIDDEN\nX"),
             ("MODAL_SERVER_URL", "localhost:80"),
-            ("MODAL_SERVER_URL", "https://user:SECRET@localhost"),
-            ("MODAL_SERVER_URL", "https://localhost/SECRET"),
+            ("MODAL_SERVER_URL", "https://user:HIDDEN@localhost"),
+            ("MODAL_SERVER_URL", "https://localhost/HIDDEN"),
             ("MODAL_MAX_THROTTLE_WAIT", "soon"),
         ] {
             refused(LOGIN.as_bytes(), &[(variable, value)], variable);

@@ -47,6 +47,8 @@ const OLD_RUNSC_WORKAROUNDS: [&str; 9] = [
 ];
 /// The group that a mock server runs over Docker, since no setuid program gains anything on bubblewrap.
 const NEEDS_SETUID: &str = "users::";
+/// Modal ends a sandbox whose main process is killed, which is the caveat `killable_watchdog`.
+const KILLS_THE_MAIN_PROCESS: &str = "isolation::killing_everything_leaves_it_usable";
 /// What the core builds on `exec` for a backend that has nothing else.
 const CORE_DEFAULTS: [&str; 6] = [
     "archives::",
@@ -101,6 +103,11 @@ pub(crate) async fn named(run: &str) -> Result<Suite> {
         "daytona_users" | "vercel_users" => hosted_service(run.trim_end_matches("_users"))
             .await?
             .filter(NEEDS_SETUID),
+        "modal" => hosted_service("modal")
+            .await?
+            .except(NEEDS_SETUID)
+            .except(KILLS_THE_MAIN_PROCESS),
+        "modal_users" => hosted_service("modal").await?.filter(NEEDS_SETUID),
         "minimal_backend" => Suite::new(minimal::open().await?).filter_any(CORE_DEFAULTS),
         "own_backend" => Suite::new(Backend::new(Arc::new(own_backend::Folders))).require([Stdin]),
         other => panic!("there is no run named `{other}`"),
@@ -172,6 +179,7 @@ async fn gvisor(variable: &str) -> Result<Suite> {
             MemorySnapshot,
             MemoryLimit,
             CpuLimit,
+            Sizing,
         ]);
     }
     if DEBIAN_12_AND_13
@@ -219,6 +227,7 @@ async fn hosted_service(name: &str) -> Result<Suite> {
         Lifetime,
         Detach,
         FilesSnapshot,
+        Sizing,
     ];
     Ok(Suite::new(sandkit::open(&format!("{name}?lease=9s")).await?).require(required))
 }
