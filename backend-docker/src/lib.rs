@@ -67,8 +67,8 @@ mod storage;
 
 use std::sync::Arc;
 
-use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
+use sandkit_core::{Error, ErrorKind, Result, SpecReport};
 
 const NAME: &str = "docker";
 
@@ -126,6 +126,21 @@ impl BackendFactory for Docker {
 
     fn best_case(&self) -> Option<Description> {
         Some(capabilities::best_case())
+    }
+
+    async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
+        let mut report = SpecReport::new();
+        // Saved files bring their own image's name.
+        if request.spec.get_origin().is_none() && request.spec.get_image().is_none_or(|image| image == "host") {
+            let refusal = Error::new(
+                ErrorKind::Unsupported,
+                "Docker has no default image, and cannot run `host`",
+            );
+            report
+                .refusals
+                .push(refusal.with_fix("name an image, such as python:3.12"));
+        }
+        Ok(report)
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {

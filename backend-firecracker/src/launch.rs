@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result};
+use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result, Spec};
 use sandkit_host::{
     CgroupPlan, CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SpawnContext,
 };
@@ -36,10 +36,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
 
 pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Result<RuntimePlan> {
-    let Some(image) = context.image() else {
-        let message = "Firecracker has no default image, and cannot run `host`";
-        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("name an image, such as python:3.12"));
-    };
+    let image = context.image().ok_or_else(no_image_error)?;
     let (jailer, kernel) = installation.jailer_and_kernel()?;
     let memory_config = MemorySnapshotConfig::new(installation.version.clone(), None, None);
     let saved_memory = context.saved_memory(&memory_config, CpuLimitOnRestore::Fixed)?;
@@ -100,6 +97,23 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
         default_limits,
         caveats: Vec::new(),
     })
+}
+
+/// What [`plan`] would refuse in `spec`, on any host.
+pub(crate) fn refusals(spec: &Spec) -> Vec<Error> {
+    let mut refusals = Vec::new();
+    // Saved files bring their own image's name.
+    if spec.get_origin().is_none() && spec.get_image().is_none_or(|image| image == "host") {
+        refusals.push(no_image_error());
+    }
+    let limits = spec.get_limits();
+    refusals.extend(vm_size(&limits, limits.memory.unwrap_or(ByteSize::bytes(0))).err());
+    refusals
+}
+
+fn no_image_error() -> Error {
+    let message = "Firecracker has no default image, and cannot run `host`";
+    Error::new(ErrorKind::Unsupported, message).with_fix("name an image, such as python:3.12")
 }
 
 /// What a VM starts from: saved memory, a boot snapshot, or a kernel.

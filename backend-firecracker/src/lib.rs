@@ -19,9 +19,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use installation::Installation;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Capability, Error, Isolation, Result};
+use sandkit_core::{Capability, Error, Isolation, Result, SpecReport};
 use sandkit_host::{
     Cgroups, ImageFormat, LAYER_STORE_CAPABILITIES, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext,
     capabilities_with_agent,
@@ -71,6 +71,12 @@ impl BackendFactory for Firecracker {
 
     fn best_case(&self) -> Option<Description> {
         Some(best_case())
+    }
+
+    async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
+        let mut report = SpecReport::new();
+        report.refusals = launch::refusals(&request.spec);
+        Ok(report)
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {

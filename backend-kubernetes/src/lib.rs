@@ -61,8 +61,8 @@ mod watch;
 
 use std::sync::Arc;
 
-use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
+use sandkit_core::{Result, SpecReport};
 
 const NAME: &str = "kubernetes";
 
@@ -107,6 +107,11 @@ impl BackendFactory for Kubernetes {
 
     fn best_case(&self) -> Option<Description> {
         Some(cluster::describe(settings::NetworkMode::InterfacesDown))
+    }
+
+    async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
+        let config = settings::Config::read(&request.settings).await?;
+        spawn::check(&config, &request.spec).await
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {

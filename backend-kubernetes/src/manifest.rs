@@ -101,6 +101,16 @@ pub(crate) fn build(
     Ok(pod)
 }
 
+/// The parts of `spec` that no pod can have.
+pub(crate) fn refusals(spec: &Spec) -> impl Iterator<Item = Error> {
+    let refusals = [
+        pod_labels(spec, NetworkMode::InterfacesDown).err(),
+        pod_hostname(spec).err(),
+        add_tmpfs_mounts(&mut json!({"containers": [{}]}), spec).err(),
+    ];
+    refusals.into_iter().flatten()
+}
+
 /// To learn the image's user, a container must run as that user.
 fn run_as_image_user(container: &mut Value) {
     if let Some(security_context) = container["securityContext"].as_object_mut() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use sandkit_core::driver::Opened;
 use sandkit_core::internal::settings::within_lifetime;
 use sandkit_core::internal::{hostname_taken, run_to_completion};
-use sandkit_core::{CaveatScope, Error, ErrorKind, Network, Result, SandboxInfo, Spec};
+use sandkit_core::{CaveatScope, Error, ErrorKind, Network, Result, SandboxId, SandboxInfo, Spec, SpecReport};
 use sandkit_host::{AgentDriver, SandboxDescriptor, needs_link};
 use sandkit_image::Source;
 use sandkit_protocol::pod::{ImageDefaults, PodConfig};
@@ -59,6 +59,27 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
         quota_retries -= 1;
         tokio::time::sleep(QUOTA_RETRY_DELAY).await;
     }
+}
+
+/// Everything that [`spawn`] would refuse before its first request to the cluster.
+pub(crate) async fn check(config: &Config, spec: &Spec) -> Result<SpecReport> {
+    let mut report = SpecReport::new();
+    report
+        .refusals
+        .extend(within_lifetime(spec.clone(), config.max_lifetime).err());
+    // Saved files bring their own image's name.
+    if spec.get_origin().is_none() {
+        report.refusals.extend(registry_image(spec).await.err());
+    }
+    report.refusals.extend(network_mode_for(config, spec).err());
+    let info = SandboxInfo::new(SandboxId::random(crate::NAME)?, spec);
+    report.refusals.extend(check_descriptor_size(&info).err());
+    report.refusals.extend(manifest::refusals(spec));
+    // The backend's own caveat covers the network `direct`.
+    if config.network_mode != NetworkMode::InterfacesDown && spec.get_network() != Network::Direct {
+        report.caveats.push(sandkit_host::caveats::no_raw_sockets());
+    }
+    Ok(report)
 }
 
 enum Attempt {
