@@ -140,7 +140,8 @@ fn read_secret_values(mut spec: Spec) -> Result<Spec> {
     Ok(spec)
 }
 
-fn read_spec_file(path: &Path) -> Result<Spec> {
+/// Leaves the secrets without their values.
+pub(crate) fn read_spec_file(path: &Path) -> Result<Spec> {
     features::fall_back_before_reading(path)?;
     let text = sandkit::internal::read_text(path, MAX_FILE_SIZE)?;
     parse_spec(&text).map_err(|reason| {

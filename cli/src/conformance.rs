@@ -1,9 +1,9 @@
-//! `conformance`: runs the conformance suite, or the programs suite, against one backend.
+//! `conformance` and `doctor --live`: run the conformance suite, the programs suite or the short run on one backend.
 
-use sandkit::{Backend, ErrorKind, Result};
-use sandkit_conformance::{CheckResult, Programs, Reference, Report, Suite, Verdict};
+use sandkit::{Backend, Error, ErrorKind, Result};
+use sandkit_conformance::{CheckResult, Live, Programs, Reference, Report, Suite, Verdict};
 
-use crate::args::{ConformanceArgs, Format};
+use crate::args::{ConformanceArgs, DoctorArgs, Format};
 use crate::backends::{self, BackendChoice};
 use crate::config::set_if_some;
 use crate::print;
@@ -23,19 +23,52 @@ pub(crate) async fn conformance(choice: &BackendChoice, args: ConformanceArgs) -
             suite = set_if_some(suite, args.image, Suite::image);
             suite.run(|check| print_check(check, &args.format)).await?
         }
-        Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-        Err(error) => {
-            let report = Report::absent(choice.named().unwrap_or("auto"), &error);
-            for check in &report.checks {
-                print_check(check, &args.format);
-            }
-            report
-        }
+        Err(error) => report_absent(choice, error, &args.format)?,
     };
-    if args.format.json {
+    print_summary(&report, &args.format)
+}
+
+/// Exits with 1 when an assumption does not hold or the backend is absent.
+pub(crate) async fn live(choice: &BackendChoice, args: DoctorArgs) -> Result<u8> {
+    if choice.named().is_none() {
+        let error = Error::new(ErrorKind::InvalidInput, "`--live` starts a sandbox on one backend");
+        return Err(error.with_fix("name it with `--backend`"));
+    }
+    let report = match choice.open_one().await {
+        Ok(backend) => {
+            let mut live = Live::new(backend);
+            live = set_if_some(live, args.image, Live::image);
+            live = set_if_some(live, args.memory, Live::memory);
+            live = set_if_some(live, args.cpus, Live::cpus);
+            live = set_if_some(live, args.reach, Live::reach);
+            if args.snapshot {
+                live = live.snapshot();
+            }
+            live.run(|check| print_check(check, &args.format)).await
+        }
+        Err(error) => report_absent(choice, error, &args.format)?,
+    };
+    print_summary(&report, &args.format)
+}
+
+/// The report for a backend that did not open. A mistake in its name or its settings stays an error.
+fn report_absent(choice: &BackendChoice, error: Error, format: &Format) -> Result<Report> {
+    if error.kind() == ErrorKind::InvalidInput {
+        return Err(error);
+    }
+    // A setting may hold a login.
+    let report = Report::absent(backends::name_of(choice.named().unwrap_or("auto")), &error);
+    for check in &report.checks {
+        print_check(check, format);
+    }
+    Ok(report)
+}
+
+fn print_summary(report: &Report, format: &Format) -> Result<u8> {
+    if format.json {
         print::line(serde_json::json!(report))?;
     } else {
-        print::line(summary(&report))?;
+        print::line(summary(report))?;
     }
     Ok(if report.failed > 0 { 1 } else { 0 })
 }

@@ -44,6 +44,7 @@ mod run;
 mod serve;
 mod signals;
 mod snapshots;
+mod spec_check;
 mod streams;
 mod terminal;
 mod up;
@@ -146,7 +147,14 @@ async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
         Action::Log(args) => log::log(choice, args).await,
         Action::Images(args) => unless_interrupted(images::images(choice, args)).await,
         Action::Expose(args) => unless_interrupted(lifecycle::expose(choice, args)).await,
-        Action::Doctor(format) => doctor::doctor(choice, &format).await,
+        #[cfg(feature = "conformance")]
+        Action::Doctor(args) if args.live => unless_interrupted(conformance::live(choice, args)).await,
+        #[cfg(not(feature = "conformance"))]
+        Action::Doctor(args) if args.live => Err(features::fall_back_or_refuse("`doctor --live`", "conformance")),
+        Action::Doctor(args) => match &args.config {
+            Some(spec_file) => spec_check::check(choice, spec_file, &args.format).await,
+            None => doctor::doctor(choice, &args.format).await,
+        },
         Action::Completions { shell } => print_completions(shell),
 
         #[cfg(feature = "workspaces")]

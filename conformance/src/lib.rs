@@ -13,7 +13,8 @@
 //! The image needs `sh`, `bash`, coreutils, `grep`, `setsid` and `python3` with its whole standard library. The
 //! checks' names, and how many there are, may change in any release.
 //!
-//! [`Programs`] is a second suite, which compares real programs with plain `docker run`.
+//! [`Programs`] is a second suite, which compares real programs with plain `docker run`. [`Live`] is a short run on
+//! one sandbox, for a service whose plan does not allow the whole suite.
 //!
 //! # How the crate is organised
 //!
@@ -33,6 +34,7 @@ mod context;
 
 #[cfg(feature = "harness")]
 mod harness;
+mod live;
 mod owner;
 mod probes;
 mod programs;
@@ -43,6 +45,7 @@ mod workload;
 
 #[cfg(feature = "harness")]
 pub use harness::run_as_tests;
+pub use live::Live;
 pub use programs::{Programs, Reference};
 pub use report::{CheckResult, Report, Verdict};
 pub use suite::Suite;

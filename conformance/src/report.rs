@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::context::{Checked, Stop};
+
 /// Whether a check passed, failed or was skipped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,6 +47,17 @@ pub struct Report {
     pub skipped: usize,
     /// The result of every check, sorted by name.
     pub checks: Vec<CheckResult>,
+}
+
+impl CheckResult {
+    pub(crate) fn new(name: String, outcome: Checked) -> Self {
+        let (result, reason) = match outcome {
+            Ok(()) => (Verdict::Passed, None),
+            Err(Stop::Failed(reason)) => (Verdict::Failed, Some(reason)),
+            Err(Stop::Skipped(reason)) => (Verdict::Skipped, Some(reason)),
+        };
+        Self { name, result, reason }
+    }
 }
 
 impl Report {

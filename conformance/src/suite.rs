@@ -8,7 +8,7 @@ use sandkit_core::{Backend, Capability, Error, ErrorKind, Result};
 
 use crate::checks::{self, Check};
 use crate::context::{Context, Stop};
-use crate::{CheckResult, Report, Verdict, owner};
+use crate::{CheckResult, Report, owner};
 
 /// Checks mostly wait, so a few at once suit even a small machine.
 const CONCURRENT_CHECKS: usize = 3;
@@ -153,16 +153,8 @@ impl Suite {
     }
 
     pub(crate) async fn run_one(&self, check: Check) -> CheckResult {
-        let (result, reason) = match self.attempt(&check).await {
-            Ok(()) => (Verdict::Passed, None),
-            Err(Stop::Failed(reason)) => (Verdict::Failed, Some(reason)),
-            Err(Stop::Skipped(reason)) => (Verdict::Skipped, Some(reason)),
-        };
-        CheckResult {
-            name: check.name,
-            result,
-            reason,
-        }
+        let outcome = self.attempt(&check).await;
+        CheckResult::new(check.name, outcome)
     }
 
     async fn attempt(&self, check: &Check) -> Result<(), Stop> {

@@ -1,9 +1,10 @@
-//! The arguments of the commands that evaluate a backend: `conformance` and `bench`.
+//! The arguments of the commands that evaluate a backend: `doctor`, `conformance` and `bench`.
 
 use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::Args;
+use sandkit::ByteSize;
 #[cfg(feature = "bench")]
 use sandkit_bench::{Baseline, Case, Suite};
 
@@ -17,6 +18,33 @@ type Suite = String;
 type Case = String;
 #[cfg(not(feature = "bench"))]
 type Baseline = String;
+
+#[derive(Args)]
+pub(crate) struct DoctorArgs {
+    /// Say what each backend would refuse in this spec file, and its caveats; starts nothing
+    #[arg(long, value_name = "FILE", conflicts_with = "live")]
+    pub(crate) config: Option<PathBuf>,
+    /// Try what sandkit assumes of the backend in --backend, on one short sandbox
+    #[arg(long)]
+    pub(crate) live: bool,
+    /// With --live: the image; it needs sh, coreutils, grep and perl
+    #[arg(long, requires = "live")]
+    pub(crate) image: Option<String>,
+    /// With --live: ask for this much memory, and check that it is there
+    #[arg(long, value_name = "2GiB", requires = "live")]
+    pub(crate) memory: Option<ByteSize>,
+    /// With --live: ask for this many CPUs, and check that they are there
+    #[arg(long, value_name = "2", requires = "live")]
+    pub(crate) cpus: Option<f64>,
+    /// With --live: check that curl reaches this URL only while its host is allowed
+    #[arg(long, value_name = "URL", requires = "live")]
+    pub(crate) reach: Option<String>,
+    /// With --live: also take and restore a snapshot, which costs up to two more sandboxes
+    #[arg(long, requires = "live")]
+    pub(crate) snapshot: bool,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
 
 #[derive(Args)]
 pub(crate) struct ConformanceArgs {

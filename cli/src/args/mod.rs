@@ -20,7 +20,7 @@ use clap::{Parser, Subcommand};
 use sandkit::SandboxId;
 
 pub(crate) use self::build::{BuildArgs, DownArgs, GrantArgs, UpArgs, VolumesAction, VolumesArgs};
-pub(crate) use self::evaluation::{BenchArgs, ConformanceArgs};
+pub(crate) use self::evaluation::{BenchArgs, ConformanceArgs, DoctorArgs};
 pub(crate) use self::format::{Format, ListFormat};
 pub(crate) use self::images::{ImagesAction, ImagesArgs};
 pub(crate) use self::run::{CommandArgs, ExecArgs, RunArgs};
@@ -159,7 +159,7 @@ pub(crate) enum Action {
     /// Give an MCP client tools to work in a new sandbox, over stdin and stdout
     Mcp(McpArgs),
     /// Say which backends work here, what they can do, and how to fix the rest
-    Doctor(Format),
+    Doctor(DoctorArgs),
     /// Check a backend against the contract
     Conformance(ConformanceArgs),
     /// Measure how long tasks and calls take on the backends in --backend A,B,…

@@ -4,11 +4,14 @@
 //! - A command does not end while a background child holds its output open.
 //! - The number of a fatal signal is not reported.
 //! - Output is lost while no client is connected.
+//!
+//! As on E2B, a sandbox that boots from saved files also starts with an empty `/tmp`.
 
 use std::sync::Arc;
 
+use futures_util::TryStreamExt;
 use sandkit::driver::*;
-use sandkit::{Result, SandboxInfo, Signal};
+use sandkit::{Event, Result, SandboxInfo, Signal, SnapshotKind};
 
 /// A Perl script that runs a command as envd does. On SIGUSR1 the script sends the command SIGKILL, and on SIGUSR2 it
 /// sends SIGTERM.
@@ -54,7 +57,22 @@ impl BackendDriver for EnvdLike<Arc<dyn BackendDriver>> {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        self.0.spawn(request).await.map(make_envd_like)
+        let boots_from_files = matches!(
+            request.spec.get_origin(),
+            Some(Origin::Snapshot {
+                kind: SnapshotKind::Files,
+                ..
+            })
+        );
+        let opened = self.0.spawn(request).await?;
+        if boots_from_files {
+            let argv = ["find", "/tmp", "-mindepth", "1", "-delete"].map(Vec::from);
+            let mut empty_tmp = ExecRequest::new(argv.into(), "/".into());
+            empty_tmp.user = Some("0".into());
+            let mut events = opened.driver.exec(empty_tmp).await?.events;
+            while let Some(Event::Stdout(_) | Event::Stderr(_)) = events.try_next().await? {}
+        }
+        Ok(make_envd_like(opened))
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {

@@ -1,7 +1,7 @@
 //! Mock servers on loopback for the hosted services, which the tests cannot reach.
 //!
-//! E2B's mock is sandkit's gateway, over a backend that imitates envd's limitations. Daytona's and Vercel's are in
-//! [`hosted`].
+//! E2B's mock is sandkit's gateway, behind [`e2b_like`] and over a backend that imitates envd's limitations. The other
+//! services' mocks are in [`hosted`].
 
 #![allow(
     missing_docs,
@@ -11,8 +11,10 @@
 )]
 
 pub mod calls;
+pub mod e2b_like;
 mod envd_like;
 pub mod hosted;
+pub mod plan;
 pub mod proxy;
 
 use std::collections::BTreeMap;
@@ -21,6 +23,9 @@ use std::sync::Arc;
 use sandkit::backends::E2b;
 use sandkit::{Backend, Registry};
 use sandkit_gateway::Gateway;
+
+use crate::e2b_like::E2bLike;
+use crate::plan::Plan;
 
 /// The API key that every mock server accepts.
 pub const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
@@ -42,6 +47,7 @@ pub fn cheap_backend() -> &'static str {
 /// A mock E2B server.
 pub struct StandIn {
     pub url: String,
+    pub behaviour: Arc<E2bLike>,
     _state: tempfile::TempDir,
 }
 
@@ -54,15 +60,27 @@ impl StandIn {
         )));
         let gateway = Gateway::new(envd_like)
             .template("base", provided("SANDKIT_TEST_IMAGE"))
+            .template("fixed", provided("SANDKIT_TEST_IMAGE"))
             .api_key(KEY);
         let server = gateway
             .state_folder(state.path())
             .bind(([127, 0, 0, 1], 0).into())
             .await
             .unwrap();
-        let url = format!("http://{}", server.address());
+        let (url, behaviour) = E2bLike::before(format!("http://{}", server.address())).await;
         tokio::spawn(server.run(std::future::pending()));
-        Self { url, _state: state }
+        Self {
+            url,
+            behaviour,
+            _state: state,
+        }
+    }
+
+    /// Like [`on`](Self::on), with the limits of `plan`.
+    pub async fn with_plan(backend: &str, plan: Plan) -> Self {
+        let server = Self::on(backend).await;
+        server.behaviour.limiter.set_plan(plan);
+        server
     }
 
     /// Tears down all of the server's sandboxes, and returns how many there were.

@@ -281,3 +281,14 @@ fn kubernetes() {
         ],
     );
 }
+
+#[test]
+fn checking_a_spec() {
+    let machine = reader();
+    machine.write("sandbox.toml", "memory = \"1500MiB\"\ncpus = 0.5\n");
+    let printed = printed_under(&[], &machine, &block("sandkit doctor --config sandbox.toml"));
+    assert_has(
+        &printed,
+        &["virtual: refuses", "daytona: accepts", "caveat rounded_size"],
+    );
+}

@@ -33,7 +33,7 @@ const ELSEWHERE: [&str; 13] = [
     "harbor run --path bench/tasks/examples",
     // scripts/data-image runs this, with wheels from the loopback.
     "sandkit build images/data-analysis",
-    // These need Firecracker, an account at E2B, and a clone of E2B's repository.
+    // These need Firecracker, an account at E2B, and a clone of E2B's repository. `services` runs the second on a mock.
     "apt-get download",
     "E2B_API_KEY=…",
     "pytest tests/sync",

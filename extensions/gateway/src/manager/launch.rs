@@ -9,7 +9,7 @@ use sandkit_support::LogFailure;
 use super::sandbox::LIFETIME_MARGIN;
 use super::{BackendSandbox, SandboxManager};
 use crate::envd::CommandDescriptor;
-use crate::templates::{DEFAULT_USER, StartCommand, Template, TemplateTraits};
+use crate::templates::{DEFAULT_USER, StartCommand, Template, TemplateTraits, kept_alive};
 use crate::{Gateway, interpreter};
 
 /// The label that holds the id that clients know, for `sandkit ls`.
@@ -95,8 +95,8 @@ pub(super) async fn start_services(sandbox: Sandbox, traits: TemplateTraits) -> 
         start.run(&sandbox).await?;
     }
     if traits.has_interpreter {
-        let backend_sandbox = BackendSandbox::of(sandbox, Vec::new()).await?;
-        let started = interpreter::start_kernel(&backend_sandbox).await;
+        let backend_sandbox = BackendSandbox::of(sandbox.clone(), Vec::new()).await?;
+        let started = kept_alive(&sandbox, interpreter::start_kernel(&backend_sandbox)).await;
         started.map_err(|failure| Error::new(ErrorKind::NotReady, failure.into_message()))?;
     }
     Ok(())

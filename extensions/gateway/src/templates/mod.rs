@@ -21,7 +21,7 @@ pub(crate) use builds::{BuildJob, Builds};
 pub(crate) use catalogue::{Catalogue, DEFAULT_TAG, TemplateName};
 use sandkit_core::{ByteSize, Limits};
 use serde::{Deserialize, Serialize};
-pub(crate) use start_command::StartCommand;
+pub(crate) use start_command::{StartCommand, kept_alive};
 pub(crate) use uploads::{SignedLink, Uploads};
 
 use crate::Gateway;

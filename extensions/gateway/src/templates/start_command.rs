@@ -36,10 +36,7 @@ pub(super) fn bash_argv(line: &str, is_in_home: bool) -> [String; 3] {
 impl StartCommand {
     /// Starts the command in the background, and waits until the ready command succeeds.
     pub(crate) async fn run(&self, sandbox: &Sandbox) -> Result<()> {
-        tokio::select! {
-            ready = self.start_and_wait(sandbox) => ready,
-            never = keep_alive(sandbox) => match never {},
-        }
+        kept_alive(sandbox, self.start_and_wait(sandbox)).await
     }
 
     async fn start_and_wait(&self, sandbox: &Sandbox) -> Result<()> {
@@ -86,6 +83,14 @@ impl StartCommand {
             }
             tokio::time::sleep(backoff.next_delay()).await;
         }
+    }
+}
+
+/// Awaits a step of a sandbox's start, during which the sandbox does not expire.
+pub(crate) async fn kept_alive<T>(sandbox: &Sandbox, step: impl Future<Output = T>) -> T {
+    tokio::select! {
+        outcome = step => outcome,
+        never = keep_alive(sandbox) => match never {},
     }
 }
 

@@ -19,7 +19,8 @@ fn client(base_url: String) -> HttpClient {
     HttpClient {
         client: Client::builder().no_proxy().build().unwrap(),
         base_url,
-        api_key: API_KEY.into(),
+        secrets: Arc::new(Mutex::new(vec![API_KEY.into()])),
+        retries_rate_limits: true,
     }
 }
 

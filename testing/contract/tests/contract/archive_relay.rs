@@ -1,8 +1,8 @@
-//! One folder travels through six backends, as an archive that each writes for the next.
+//! One folder travels through seven backends, as an archive that each writes for the next.
 
 use sandkit::{Export, Spec};
 use sandkit_stand_ins::calls::run;
-use sandkit_stand_ins::hosted::Service;
+use sandkit_stand_ins::hosted::{ModalMock, Service};
 use sandkit_stand_ins::{StandIn, client, provided};
 
 const WORK: &str = r#"set -e; mkdir -p tree/empty tree/locked; cd tree
@@ -30,6 +30,7 @@ pub(crate) async fn relay() {
         (open("kubernetes").await, "debian:test"),
         (hosted(Service::Daytona).await, "default"),
         (hosted(Service::Vercel).await, "default"),
+        (ModalMock::start().await.client("").await, "debian:bookworm-slim"),
         (client(&e2b.url, "").await, "base"),
         (open("docker").await, &image),
     ] {

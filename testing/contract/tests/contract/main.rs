@@ -16,7 +16,8 @@ use std::process::{ExitCode, ExitStatus};
 use std::sync::atomic::Ordering;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use sandkit_stand_ins::hosted::Service;
+use sandkit_stand_ins::hosted::{ModalMock, Service};
+use sandkit_stand_ins::plan::Plan;
 use sandkit_stand_ins::{StandIn, cheap_backend};
 use tokio::process::Command;
 
@@ -34,10 +35,12 @@ enum Environment {
     E2bMock(Option<&'static str>),
     /// The same for Daytona or Vercel.
     ServiceMock(Service, Option<&'static str>),
+    /// The same for Modal.
+    ModalMock(Option<&'static str>),
 }
 
 /// The name of each run, its environment, and how many checks run at once.
-const RUNS: [(&str, Environment, usize); 20] = [
+const RUNS: [(&str, Environment, usize); 22] = [
     ("bubblewrap", Environment::Host, 3),
     ("bubblewrap_on_host_image", Environment::Host, 3),
     ("bubblewrap_without_overlay_flags", Environment::Host, 3),
@@ -64,6 +67,8 @@ const RUNS: [(&str, Environment, usize); 20] = [
         Environment::ServiceMock(Service::Vercel, Some("docker")),
         3,
     ),
+    ("modal", Environment::ModalMock(None), 3),
+    ("modal_users", Environment::ModalMock(Some("docker")), 3),
     ("minimal_backend", Environment::Host, 3),
     ("own_backend", Environment::Host, 3),
 ];
@@ -105,16 +110,23 @@ async fn run_in(environment: Environment, mut checks: Command) -> std::io::Resul
     match environment {
         Environment::Host | Environment::KubernetesLab => checks.status().await,
         Environment::E2bMock(backend) => {
-            let server = StandIn::on(backend.unwrap_or_else(cheap_backend)).await;
+            let server = StandIn::with_plan(backend.unwrap_or_else(cheap_backend), Plan::HOBBY).await;
             let status = checks.envs(sandkit_stand_ins::variables(&server.url)).status().await;
             server.empty().await;
             status
         }
         Environment::ServiceMock(service, backend) => {
             let (url, fleet) = service.start_on(backend.unwrap_or_else(cheap_backend)).await;
+            fleet.limit_creations(service.plan());
             fleet.retention.store(4 << 20, Ordering::Relaxed);
             let status = checks.envs(service.variables(&url)).status().await;
             fleet.empty().await;
+            status
+        }
+        Environment::ModalMock(backend) => {
+            let server = ModalMock::start_on(backend.unwrap_or_else(cheap_backend)).await;
+            let status = checks.envs(server.variables()).status().await;
+            server.fleet.empty().await;
             status
         }
     }

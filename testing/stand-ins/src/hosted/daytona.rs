@@ -5,6 +5,8 @@
 //! - A sandbox starts, a snapshot is built and a network policy is applied only after the response.
 //! - A sandbox that starts from a snapshot has an open network.
 //! - Access tokens expire.
+//! - A creation may be refused for lack of capacity, with no time to come back.
+//! - A sandbox has whole CPUs, and one that starts from a snapshot has the size of the snapshot's source.
 //! - A process's log drops its oldest output.
 
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use super::request::{ParsedRequest, RouteResult, json as reply, streamed, string
 const APPLY_DELAY: Duration = Duration::from_millis(30);
 const NOT_FOUND: (u16, &str) = (404, "NOT_FOUND");
 const COMMON_CREATE_FIELDS: &str = "labels lifecycle_policy create_timeout_seconds wait_seconds name idempotency_key";
+const SIZE_FIELDS: &str = "cpu cores_max memory_mib memory_max_mib";
 
 pub(super) async fn serve(State(fleet): State<Arc<Fleet>>, request: Request) -> Response {
     // The request runs in its own task, because a real service finishes it even if the client disconnects.
@@ -60,7 +63,7 @@ async fn route(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
             create(
                 fleet,
                 request,
-                request.checked_body(&format!("{COMMON_CREATE_FIELDS} image network_policy"))?,
+                request.checked_body(&format!("{COMMON_CREATE_FIELDS} image network_policy {SIZE_FIELDS}"))?,
             )
             .await
         }
@@ -125,10 +128,15 @@ async fn create(fleet: &Fleet, request: &ParsedRequest, body: &Value) -> RouteRe
     let vm = match fleet.all().into_iter().find(|vm| vm.metadata()["key"] == key) {
         Some(replayed) => replayed,
         None => {
+            let size = size_json(fleet, body)?;
+            fleet.admit(1).map_err(|_| (503, "NO_CAPACITY"))?;
             let time_to_live = Duration::from_secs(body["lifecycle_policy"]["timeout_seconds"].as_u64().unwrap_or(900));
             let policy = policy_json(&body["network_policy"]);
             let network = json!({"desired": policy, "applied": policy, "desired_revision": 1, "applied_revision": 1});
-            let metadata = json!({"key": key, "labels": body["labels"], "network": network});
+            let metadata = json!({
+                "key": key, "labels": body["labels"], "network": network,
+                "cpus": size["cpus"], "memory_mib": size["memory_mib"],
+            });
             fleet
                 .create(fleet.new_id("sbx"), body["snapshot"].as_str(), time_to_live, metadata)
                 .await
@@ -138,6 +146,19 @@ async fn create(fleet: &Fleet, request: &ParsedRequest, body: &Value) -> RouteRe
     let mut created = sandbox_json(&vm, request);
     (created["wait_cap_seconds"], created["access_token"]) = (0.into(), token(fleet, &vm.id).into());
     Ok(reply(201, created))
+}
+
+/// The size of the sandbox that `body` asks for.
+fn size_json(fleet: &Fleet, body: &Value) -> Result<Value, (u16, &'static str)> {
+    if let Some(id) = body["snapshot"].as_str() {
+        let snapshots = fleet.snapshots.lock().unwrap();
+        return Ok(snapshots.get(id).ok_or((404, "SNAPSHOT_NOT_FOUND"))?.1["source_size"].clone());
+    }
+    let cpus = body["cores_max"].as_f64().map(|cores| cores * 2.0);
+    if cpus.is_some_and(|cpus| cpus.fract() != 0.0) {
+        return Err((400, "BAD_REQUEST"));
+    }
+    Ok(json!({"cpus": cpus, "memory_mib": body["memory_max_mib"]}))
 }
 
 fn policy_json(requested: &Value) -> Value {
@@ -154,6 +175,7 @@ fn policy_json(requested: &Value) -> Value {
 }
 
 fn sandbox_json(vm: &MockVm, request: &ParsedRequest) -> Value {
+    let metadata = vm.metadata().clone();
     json!({
         "id": vm.id,
         "name": vm.id,
@@ -161,13 +183,13 @@ fn sandbox_json(vm: &MockVm, request: &ParsedRequest) -> Value {
         "status": if vm.started_at + APPLY_DELAY > SystemTime::now() { "booting" } else { "running" },
         "class": "linux",
         "cpu": 0.5,
-        "cores_max": 1,
+        "cores_max": metadata["cpus"].as_f64().unwrap_or(2.0) / 2.0,
         "memory_mib": 1024,
-        "memory_max_mib": 2048,
+        "memory_max_mib": metadata["memory_mib"].as_u64().unwrap_or(2048),
         "disk_mib": 4096,
         "port_map": [],
         "region_id": "earth",
-        "labels": vm.metadata()["labels"],
+        "labels": metadata["labels"],
         "lifecycle_policy": {"timeout_at": vm.deadline().map(format_time), "on_timeout": "delete", "wake_on_request": false},
         "toolbox_proxy_url": format!("http://{}/toolbox/{{sandbox_id}}", request.header("host")),
     })
@@ -209,7 +231,9 @@ async fn route_sandbox(fleet: &Fleet, vm: &Arc<MockVm>, request: &ParsedRequest,
                 format_time(SystemTime::now()),
                 &request.checked_body("name")?["name"],
             );
+            let source = vm.metadata().clone();
             let metadata = json!({
+                "source_size": {"cpus": source["cpus"], "memory_mib": source["memory_mib"]},
                 "id": id, "cursor": id, "name": name, "status": "building", "class": "linux", "kind": "full",
                 "region_id": "earth", "region_ids": ["earth"], "created_at": now, "updated_at": now,
             });

@@ -7,9 +7,13 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use sandkit::{Backend, Capability, Command, Event, Outcome, Process, Sandbox, SnapshotId, SnapshotKind, Spec};
+use sandkit::{
+    Backend, ByteSize, Capability, Command, Event, Outcome, Process, Sandbox, SnapshotId, SnapshotKind, Spec,
+};
 use serde_json::Value;
 use tokio::sync::watch;
+
+use crate::plan::{Limiter, Plan};
 
 /// When a VM has more programs than this, it forgets the oldest ones that have exited.
 const MAX_REMEMBERED_PROGRAMS: usize = 200;
@@ -25,6 +29,7 @@ pub struct Fleet {
     /// Part of every access token, so changing this number makes all tokens expire.
     pub epoch: AtomicUsize,
     next_id: AtomicUsize,
+    limiter: Limiter,
 }
 
 pub(super) struct MockVm {
@@ -76,7 +81,18 @@ impl Fleet {
             retention: usize::MAX.into(),
             epoch,
             next_id,
+            limiter: Limiter::default(),
         })
+    }
+
+    pub fn limit_creations(&self, plan: Plan) {
+        self.limiter.set_plan(plan);
+    }
+
+    /// Admits a creation that uses `cost` of the plan's quota, or says in how many seconds to come back.
+    pub(super) fn admit(&self, cost: u32) -> Result<(), u64> {
+        let running = self.all().iter().filter(|vm| vm.deadline().is_some()).count();
+        self.limiter.admit(cost, running)
     }
 
     pub(super) fn new_id(&self, prefix: &str) -> String {
@@ -92,6 +108,8 @@ impl Fleet {
     }
 
     /// Creates a VM. Returns `None` if the snapshot to start from does not exist.
+    ///
+    /// The VM is limited to the `memory_mib` and `cpus` in `metadata`, if it has those and the backend has limits.
     pub(super) async fn create(
         &self,
         id: String,
@@ -100,13 +118,23 @@ impl Fleet {
         metadata: Value,
     ) -> Option<Arc<MockVm>> {
         let fresh = Spec::image(super::super::provided("SANDKIT_TEST_IMAGE")).workdir("/");
-        let spec = match snapshot_id {
+        let mut spec = match snapshot_id {
             Some(snapshot) => Spec::snapshot(self.snapshots.lock().unwrap().get(snapshot)?.0.clone()),
             None if self.backend.capabilities().supports(Capability::PrivilegeEscalation) => {
                 fresh.allow_privilege_escalation()
             }
             None => fresh,
         };
+        if self.backend.capabilities().supports(Capability::Sizing) {
+            if let Some(memory_mib) = metadata["memory_mib"].as_u64() {
+                spec = spec.memory(ByteSize::mib(memory_mib));
+            }
+            if let Some(cpus) = metadata["cpus"].as_f64() {
+                // Docker refuses more than the host has.
+                let host_cpus = u32::try_from(std::thread::available_parallelism().unwrap().get()).unwrap();
+                spec = spec.cpus(cpus.min(host_cpus.into()));
+            }
+        }
         let (sandbox, started_at) = (self.backend.spawn(spec).await.unwrap(), SystemTime::now());
         let (deadline, programs) = (watch::Sender::new(Some(started_at + time_to_live)), Mutex::default());
         let vm = Arc::new(MockVm {

@@ -1,7 +1,8 @@
-//! Mock servers on loopback for Daytona and Vercel. Each sandbox is a real one on a local backend.
+//! Mock servers on loopback for Daytona, Vercel and Modal. Each sandbox is a real one on a local backend.
 
 mod daytona;
 mod fleet;
+mod modal;
 mod request;
 mod vercel;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use axum::serve::ListenerExt;
 pub use fleet::Fleet;
+pub use modal::{Code as GrpcCode, Fault as ModalFault, ModalMock};
 use sandkit::backends::{Daytona, Vercel};
 use sandkit::{Backend, Registry};
 
@@ -28,6 +30,14 @@ impl Service {
         match self {
             Self::Daytona => "daytona",
             Self::Vercel => "vercel",
+        }
+    }
+
+    /// The limits of the service's smallest plan.
+    pub fn plan(self) -> crate::plan::Plan {
+        match self {
+            Self::Daytona => crate::plan::Plan::DAYTONA,
+            Self::Vercel => crate::plan::Plan::VERCEL,
         }
     }
 

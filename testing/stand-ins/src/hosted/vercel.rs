@@ -7,13 +7,17 @@
 //! - A snapshot stops the session.
 //! - A deadline can only be postponed.
 //! - A sandbox has at most five tags, and stays listed after it has stopped.
+//! - A sandbox has one CPU or an even number, with 2 GiB for each, and a plan limits how many CPUs are created.
+//! - A command's variables may have 4 KiB in all. That is known of a sandbox's variables, and assumed of a command's.
+//! - A signal for a command that runs as root reaches only `sudo`.
+//! - An OIDC token expires.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use axum::extract::{Request, State};
-use axum::response::Response;
-use base64::prelude::{BASE64_STANDARD, Engine};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use futures_util::{StreamExt, future, stream};
 use sandkit::{Command, Outcome, Signal};
 use serde_json::{Value, json};
@@ -26,6 +30,11 @@ const NOT_FOUND: (u16, &str) = (404, "not_found");
 const STOPPED: (u16, &str) = (410, "sandbox_stopped");
 const NO_STDIN: (u16, &str) = (400, "command_stdin_unavailable");
 const JSON_LINES_TYPE: &str = "application/x-ndjson";
+const DEFAULT_CPUS: u64 = 2;
+const MEMORY_PER_CPU_MIB: u64 = 2048;
+const MAX_VARIABLES_BYTES: usize = 4096;
+/// Like `sudo`, this shell stays the command's parent.
+const SUDO: &str = r#"exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); exit $?"#;
 
 pub(super) async fn serve(State(fleet): State<Arc<Fleet>>, request: Request) -> Response {
     // The request runs in its own task, because a real service finishes it even if the client disconnects.
@@ -36,7 +45,8 @@ pub(super) async fn serve(State(fleet): State<Arc<Fleet>>, request: Request) -> 
 }
 
 async fn route(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
-    if (request.header("authorization"), request.query_param("teamId")) != (&format!("Bearer {KEY}"), "team") {
+    let token = request.header("authorization").trim_start_matches("Bearer ");
+    if !is_valid(token) || request.query_param("teamId") != "team" {
         return Err((403, "forbidden"));
     }
     match (
@@ -95,6 +105,16 @@ async fn route(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
     }
 }
 
+/// Accepts the lasting token, and any OIDC token until its expiry.
+fn is_valid(token: &str) -> bool {
+    let claims = token
+        .split('.')
+        .nth(1)
+        .and_then(|part| BASE64_URL_SAFE_NO_PAD.decode(part).ok());
+    let claims: Value = serde_json::from_slice(&claims.unwrap_or_default()).unwrap_or_default();
+    token == KEY || claims["exp"].as_u64() > Some(millis(SystemTime::now()) / 1000)
+}
+
 fn checked_tags(body: &Value) -> Result<Value, (u16, &'static str)> {
     if body["tags"].as_object().is_some_and(|tags| tags.len() > 5) {
         Err((400, "bad_request"))
@@ -114,7 +134,8 @@ fn policy_json(requested: &Value) -> Value {
 }
 
 async fn create(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
-    let body = request.checked_body("projectId name image source timeout tags networkPolicy persistent region")?;
+    let body =
+        request.checked_body("projectId name image source timeout tags networkPolicy persistent region resources")?;
     let name = body["name"].as_str().unwrap();
     if fleet.get(name).is_some() {
         return Err((409, "conflict"));
@@ -122,10 +143,23 @@ async fn create(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
     if body["image"].as_str().is_some_and(|image| image != "debian") {
         return Err(NOT_FOUND);
     }
-    let (metadata, time_to_live) = (
-        json!({"tags": checked_tags(body)?, "policy": policy_json(&body["networkPolicy"])}),
-        body["timeout"].as_u64().unwrap(),
-    );
+    let asked_cpus = body["resources"]["vcpus"].as_u64();
+    let cpus = asked_cpus.unwrap_or(DEFAULT_CPUS);
+    if cpus != 1 && !cpus.is_multiple_of(2) {
+        return Err((400, "bad_request"));
+    }
+    if let Err(seconds) = fleet.admit(cpus.try_into().unwrap()) {
+        let refusal = reply(
+            429,
+            json!({"error": {"code": "rate_limited", "message": "too many sandboxes"}}),
+        );
+        return Ok(([("retry-after", seconds.to_string())], refusal).into_response());
+    }
+    let metadata = json!({
+        "tags": checked_tags(body)?, "policy": policy_json(&body["networkPolicy"]),
+        "cpus": asked_cpus, "memory_mib": asked_cpus.map(|cpus| cpus * MEMORY_PER_CPU_MIB),
+    });
+    let time_to_live = body["timeout"].as_u64().unwrap();
     let vm = fleet
         .create(
             name.into(),
@@ -140,11 +174,12 @@ async fn create(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
 fn sandbox_json(vm: &MockVm) -> Value {
     let (metadata, started, end) = (vm.metadata().clone(), millis(vm.started_at), vm.deadline());
     let (session, status) = (format!("sbx_{}", vm.id), end.map_or("stopped", |_| "running"));
+    let cpus = metadata["cpus"].as_u64().unwrap_or(DEFAULT_CPUS);
     json!({
         "sandbox": {"name": vm.id, "currentSessionId": session, "status": status, "image": "debian", "tags": metadata["tags"]},
         "session": {
-            "id": session, "status": status, "cwd": "/home/user", "vcpus": 1, "memory": 2048, "requestedAt": started,
-            "startedAt": started, "timeout": end.map_or(0, |end| millis(end) - started), "networkPolicy": metadata["policy"],
+            "id": session, "status": status, "cwd": "/home/user", "vcpus": cpus, "memory": cpus * MEMORY_PER_CPU_MIB,
+            "requestedAt": started, "startedAt": started, "timeout": end.map_or(0, |end| millis(end) - started), "networkPolicy": metadata["policy"],
         },
         "routes": [],
     })
@@ -196,12 +231,20 @@ async fn route_commands(fleet: &Fleet, vm: &MockVm, request: &ParsedRequest, res
     let program = match (request.method.as_str(), rest) {
         ("POST", []) => {
             let body = request.checked_body("command args cwd env sudo attachStdin wait logs")?;
-            let to_run = Command::new(body["command"].as_str().unwrap()).args(strings_in(&body["args"]));
+            let variables = body["env"].as_object().into_iter().flatten();
+            let sizes = variables.map(|(name, value)| name.len() + value.as_str().unwrap().len());
+            if sizes.sum::<usize>() > MAX_VARIABLES_BYTES {
+                return Err((400, "bad_request"));
+            }
+            let program = body["command"].as_str().unwrap();
             let to_run = if body["sudo"] == true {
-                to_run.env("SUDO_USER", "user")
+                Command::new("sh")
+                    .args(["-c", SUDO, "sudo", program])
+                    .env("SUDO_USER", "user")
             } else {
-                to_run.user("user")
+                Command::new(program).user("user")
             };
+            let to_run = to_run.args(strings_in(&body["args"]));
             let to_run = if body["attachStdin"] == true {
                 to_run.open_stdin()
             } else {

@@ -25,16 +25,16 @@ fn only(route: &str, seen: Vec<Seen>) -> Vec<Seen> {
 
 #[tokio::test]
 async fn a_rate_limit_is_waited_out_or_named() {
-    let (gateway, proxy, backend) = set_up("").await;
+    let (gateway, proxy, backend) = set_up("create_wait=5s").await;
     proxy.inject(CREATE, 1, Fault::Answer(429, &[("retry-after", "2")], "{}".into()));
     let _sandbox = backend.spawn(Spec::new()).await.unwrap();
     let tries = only(CREATE, proxy.take());
     assert!(tries[1].at - tries[0].at >= Duration::from_secs(2));
 
-    for (headers, tries) in [
-        (&[][..], 4),
-        (&[("retry-after", "9999")], 1),
-        (&[("should-retry", "false")], 1),
+    for (headers, is_retried) in [
+        (&[][..], true),
+        (&[("retry-after", "9999")], false),
+        (&[("should-retry", "false")], false),
     ] {
         proxy.inject(
             CREATE,
@@ -48,8 +48,11 @@ async fn a_rate_limit_is_waited_out_or_named() {
             "{error}"
         );
         assert_eq!(
-            (error.message().contains("slow down"), only(CREATE, proxy.take()).len()),
-            (true, tries)
+            (
+                error.message().contains("slow down"),
+                only(CREATE, proxy.take()).len() > 1
+            ),
+            (true, is_retried)
         );
     }
     assert_eq!(gateway.empty().await, 1);
@@ -57,7 +60,7 @@ async fn a_rate_limit_is_waited_out_or_named() {
 
 #[tokio::test]
 async fn nothing_is_created_twice() {
-    let (gateway, proxy, backend) = set_up("").await;
+    let (gateway, proxy, backend) = set_up("create_wait=5s").await;
     for fault in [
         answer(503, ""),
         Fault::PassAndAnswer(503),
@@ -69,14 +72,17 @@ async fn nothing_is_created_twice() {
         assert_eq!(run(&quiet_sandbox(&backend).await, "echo ok").await, "ok\n");
         assert_eq!((only(CREATE, proxy.take()).len(), gateway.empty().await), (tries, 1));
     }
-    for (status, kind, tries) in [(503, ErrorKind::Unreachable, 4), (504, ErrorKind::OutcomeUnknown, 1)] {
+    for (status, kind, is_retried) in [
+        (503, ErrorKind::Unreachable, true),
+        (504, ErrorKind::OutcomeUnknown, false),
+    ] {
         proxy.inject(CREATE, 99, answer(status, ""));
         assert_eq!(
             (
                 failure(backend.spawn(Spec::new())).await.kind(),
-                only(CREATE, proxy.take()).len()
+                only(CREATE, proxy.take()).len() > 1
             ),
-            (kind, tries)
+            (kind, is_retried)
         );
     }
 }

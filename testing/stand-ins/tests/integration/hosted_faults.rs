@@ -60,7 +60,7 @@ impl Rig {
         Self {
             service,
             fleet,
-            backend: service.client(&proxy.url, "").await,
+            backend: service.client(&proxy.url, "create_wait=8s").await,
             proxy,
             create,
             list,
@@ -84,7 +84,7 @@ async fn a_rate_limit_is_waited_out_or_named(rig: Rig) {
     let _sandbox = quiet_sandbox(&rig.backend).await;
     let tries = rig.seen(rig.create);
     assert!(tries[1].at - tries[0].at >= Duration::from_secs(2));
-    for (headers, tries) in [(&[][..], 4), (&[("retry-after", "9999")], 1)] {
+    for (headers, is_retried) in [(&[][..], true), (&[("retry-after", "9999")], false)] {
         rig.proxy.inject(
             rig.create,
             99,
@@ -97,8 +97,8 @@ async fn a_rate_limit_is_waited_out_or_named(rig: Rig) {
             "{error}"
         );
         assert_eq!(
-            (error.message().ends_with("slow down"), rig.seen(rig.create).len()),
-            (true, tries)
+            (error.message().ends_with("slow down"), rig.seen(rig.create).len() > 1),
+            (true, is_retried)
         );
     }
     assert_eq!(rig.fleet.empty().await, (1, 0));
@@ -115,15 +115,16 @@ async fn nothing_is_created_twice(rig: Rig) {
         assert_eq!(run(&quiet_sandbox(&rig.backend).await, "echo ok").await, "ok\n");
         assert_eq!(rig.fleet.empty().await, (1, 0));
     }
-    for status in [503, 504] {
+    // One request is sent four times at most. Only a lack of capacity is waited out for longer.
+    for (status, is_waited_out) in [(503, true), (504, false)] {
         rig.proxy.take();
         rig.proxy.inject(rig.create, 99, answer(status, ""));
         assert_eq!(
             (
                 failure(rig.backend.spawn(Spec::new())).await.kind(),
-                rig.seen(rig.create).len()
+                rig.seen(rig.create).len() > 4
             ),
-            (ErrorKind::Unreachable, 4)
+            (ErrorKind::Unreachable, is_waited_out)
         );
     }
 }

@@ -5,7 +5,11 @@ import io
 from e2b import Sandbox, SandboxQuery
 
 sandbox = Sandbox.create(
-    timeout=60, metadata={"a b": "c&d"}, allow_internet_access=False, network={"allow_public_traffic": False}
+    timeout=60,
+    metadata={"a b": "c&d"},
+    allow_internet_access=False,
+    network={"allow_public_traffic": False},
+    lifecycle={"on_timeout": "kill", "paused_retention": 3600},
 )
 sandbox.get_info()
 Sandbox.list(query=SandboxQuery(metadata={"a b": "c&d"})).next_items()
