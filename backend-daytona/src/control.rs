@@ -104,7 +104,7 @@ impl Api {
         let (path, body) = create_request(new_vm, self.timeout);
         let request = || {
             self.request(Method::POST, path)
-                .header("idempotency-key", &new_vm.name)
+                .header("idempotency-key", new_vm.idempotency_key())
                 .json(&body)
         };
         let mut creating = self.clone();

@@ -157,6 +157,9 @@ impl Vendor for ControlPlane {
 
     async fn resume(&self, vm: &Vm, deadline: SystemTime) -> Result<()> {
         self.send_resume(vm, deadline).await?;
+        if vm.is_foreign {
+            return Ok(());
+        }
         // The pause's retention would otherwise apply again when the sandbox expires: see `create`.
         match self.set_retention(vm, 0).await {
             Err(error) if is_missing_route(&error) => Ok(()),

@@ -20,8 +20,8 @@ use crate::metadata::{NONCE_KEY, metadata_value, to_vm};
 use crate::{PROFILE, network, template_size};
 
 pub(crate) async fn create_vm(api: &Arc<Api>, new_vm: NewVm) -> Result<Vm> {
-    let nonce = new_vm.name.clone();
-    let body = request_body(api, new_vm).await?;
+    let nonce = new_vm.idempotency_key();
+    let body = request_body(api, new_vm, &nonce).await?;
     let template = body.template_id.clone();
     let id = match post_to_any_route(api, body, &nonce).await {
         Ok(access) => access.sandbox_id,
@@ -44,7 +44,7 @@ pub(crate) async fn create_vm(api: &Arc<Api>, new_vm: NewVm) -> Result<Vm> {
     vm
 }
 
-async fn request_body(api: &Api, new_vm: NewVm) -> Result<NewSandbox> {
+async fn request_body(api: &Api, new_vm: NewVm, nonce: &str) -> Result<NewSandbox> {
     let (template_id, size) = match new_vm.source {
         // A snapshot has the size of its source.
         VmSource::Snapshot(id) => (id, Size::default()),
@@ -64,7 +64,7 @@ async fn request_body(api: &Api, new_vm: NewVm) -> Result<NewSandbox> {
     // E2B cannot change metadata, so the whole descriptor takes the place of sandkit's label.
     let mut metadata = new_vm.labels;
     metadata.insert(LABEL_KEY.into(), new_vm.descriptor.to_json()?);
-    metadata.insert(NONCE_KEY.into(), new_vm.name);
+    metadata.insert(NONCE_KEY.into(), nonce.into());
     Ok(NewSandbox {
         template_id,
         timeout: Some(seconds_until(SystemTime::now() + new_vm.time_to_live)),
@@ -74,6 +74,7 @@ async fn request_body(api: &Api, new_vm: NewVm) -> Result<NewSandbox> {
         network: Some(network),
         cpu_count: size.whole_cpus(),
         memory_mb: size.memory_mib().map(|mib| u32::try_from(mib).unwrap_or(u32::MAX)),
+        auto_pause: Some(false),
         // A sandbox that has had a snapshot is listed as paused once it expires, by default for ever.
         paused_retention_seconds: Some(MIN_RETENTION_SECONDS),
         ..NewSandbox::default()

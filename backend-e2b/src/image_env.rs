@@ -2,24 +2,32 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandkit_core::driver::Settings;
 use sandkit_core::internal::settings::invalid;
 use sandkit_core::{Caveat, CaveatScope, Error, ErrorKind, ImageConfig, Result, Spec};
 use sandkit_remote::settings::ImageMap;
 use sandkit_support::lock;
-use tokio::sync::OnceCell;
 
 /// A spawn goes on without the variables after this time, since the service may be in reach while the registry is not.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// A failed lookup is not tried again for this long, so that not every spawn waits for it.
+const FAILURE_MEMORY: Duration = Duration::from_secs(300);
+
+/// The outcome of looking an image up.
+struct Lookup {
+    ended_at: Instant,
+    /// The error is a message.
+    config: Result<ImageConfig, String>,
+}
 
 pub(crate) struct ImageEnv {
     templates: ImageMap,
     /// False with the setting `image_env=off`.
     is_on: bool,
-    /// Each image's configuration. Concurrent spawns share one lookup, and a failed lookup is tried again.
-    configs: Mutex<HashMap<String, Arc<OnceCell<ImageConfig>>>>,
+    /// The last lookup of each image. Concurrent spawns share one lookup, by waiting for its lock.
+    lookups: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Lookup>>>>>,
 }
 
 impl ImageEnv {
@@ -32,7 +40,7 @@ impl ImageEnv {
         Ok(Self {
             templates,
             is_on,
-            configs: Mutex::default(),
+            lookups: Mutex::default(),
         })
     }
 
@@ -57,13 +65,10 @@ impl ImageEnv {
             return (spec, vec![caveat]);
         }
         let image = spec.get_image().unwrap_or_default().to_owned();
-        let cell = Arc::clone(lock(&self.configs).entry(image.clone()).or_default());
-        let timed_out = || Error::new(ErrorKind::Unreachable, format!("no answer in {LOOKUP_TIMEOUT:?}"));
-        let lookup = tokio::time::timeout(LOOKUP_TIMEOUT, cell.get_or_try_init(|| read_config(&image)));
-        let config = match lookup.await.unwrap_or_else(|_| Err(timed_out())) {
+        let config = match self.config_of(&image).await {
             Ok(config) => config,
-            Err(error) => {
-                let message = format!("commands lack the `ENV` of `{image}`: {}", error.message());
+            Err(cause) => {
+                let message = format!("commands lack the `ENV` of `{image}`: {cause}");
                 let fix =
                     "log in to the image's registry, or set the variables in the spec and open `e2b?image_env=off`";
                 return (
@@ -72,12 +77,31 @@ impl ImageEnv {
                 );
             }
         };
-        let caveats = ignored_defaults(config, &spec).into_iter().collect();
+        let caveats = ignored_defaults(&config, &spec).into_iter().collect();
         let own_variables = spec.get_env().clone();
-        for (name, value) in config.env.iter().cloned().chain(own_variables) {
+        for (name, value) in config.env.into_iter().chain(own_variables) {
             spec = spec.env(name, value);
         }
         (spec, caveats)
+    }
+
+    async fn config_of(&self, image: &str) -> Result<ImageConfig, String> {
+        let slot = Arc::clone(lock(&self.lookups).entry(image.into()).or_default());
+        let mut last_lookup = slot.lock().await;
+        if let Some(lookup) = &*last_lookup
+            && (lookup.config.is_ok() || lookup.ended_at.elapsed() < FAILURE_MEMORY)
+        {
+            return lookup.config.clone();
+        }
+        let config = match tokio::time::timeout(LOOKUP_TIMEOUT, read_config(image)).await {
+            Ok(config) => config.map_err(|error| error.message().to_owned()),
+            Err(_) => Err(format!("its registry did not answer in {LOOKUP_TIMEOUT:?}")),
+        };
+        *last_lookup = Some(Lookup {
+            ended_at: Instant::now(),
+            config: config.clone(),
+        });
+        config
     }
 }
 

@@ -14,6 +14,8 @@ use crate::server::Server;
 pub(crate) const NONCE_KEY: &str = "sandkit_nonce";
 
 const MIN_RETENTION: Duration = Duration::from_secs(MIN_RETENTION_SECONDS);
+/// How long after its expiry a sandbox may stop running.
+const MAX_EVICTION_DELAY: Duration = Duration::from_secs(5);
 const MEBIBYTE: u64 = 1 << 20;
 
 pub(crate) fn metadata_value<'a>(detail: &'a SandboxDetail, key: &str) -> Option<&'a str> {
@@ -36,6 +38,7 @@ pub(crate) fn to_vm(server: &Server, detail: SandboxDetail) -> Result<Vm> {
         endpoint: server.envd_url(&detail.access),
         labels,
         deadline: deadline_of(&detail, stored.as_ref()),
+        is_foreign: stored.is_none(),
         descriptor: Some(stored.unwrap_or_else(|| foreign_descriptor(&detail))),
         is_paused: detail.state == State::Paused,
         firewall: network::decode(&detail),
@@ -83,6 +86,11 @@ fn deadline_of(detail: &SandboxDetail, stored: Option<&SandboxDescriptor>) -> Op
     // snapshot, or another program paused it. In the second case it keeps the rest of its lifetime, or one more lease.
     let stopped_at = deadline;
     let end_of_lease = descriptor.lease.map_or(deleted_at, |lease| stopped_at + lease);
+    // The descriptor has only the first expiry. A sandbox that ran past that was extended, and its end is unknown.
+    let was_extended = stopped_at > descriptor.expires_at + MAX_EVICTION_DELAY;
+    if was_extended {
+        return Some(end_of_lease);
+    }
     Some(descriptor.expires_at.min(end_of_lease).max(stopped_at))
 }
 

@@ -1,6 +1,7 @@
 //! A second process that owns sandboxes, so that checks can see what its death does.
 
 use std::process::Stdio;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use sandkit_core::{Capability, Command};
@@ -79,11 +80,19 @@ pub(crate) async fn play_if_asked(suite: &Suite) {
             }
             _ => spec.clone(),
         };
-        for sandbox in
-            futures_util::future::try_join_all((0..SANDBOXES).map(|index| context.spawn(spec_of(index)))).await?
-        {
+        let ready_count = &AtomicUsize::new(0);
+        let hold = async |index| {
+            let sandbox = context.spawn(spec_of(index)).await?;
             sandbox.exec(Command::shell("sleep 600 &")).await?;
-        }
+            ready_count.fetch_add(1, Ordering::Relaxed);
+            // Under a service's rate limit, the first sandbox could expire while the last waits to be created.
+            while spec.is_detached() && ready_count.load(Ordering::Relaxed) < SANDBOXES {
+                sandbox.extend_lifetime(spec.get_lifetime()).await?;
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            Checked::Ok(())
+        };
+        futures_util::future::try_join_all((0..SANDBOXES).map(hold)).await?;
         println!("{READY}");
         let order = tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin())).await??;
         assert!(order != "panic", "the owner was told to panic");

@@ -15,6 +15,7 @@ labels = { name = "a", b = "", c = "", d = "", e = "" }
 fn every_refusal_and_caveat_is_listed() {
     let machine = Machine::new();
     machine.write("spec.toml", SPEC);
+    machine.write("modal.toml", "");
     machine.write("small.toml", "cpus = 1\nmemory = \"2GiB\"\n");
     let transcript = [
         ("vercel --config spec.toml", 1),
@@ -28,7 +29,8 @@ fn every_refusal_and_caveat_is_listed() {
         ("vercel --config absent.toml", 125),
     ]
     .map(|(words, code)| {
-        let output = machine.run(&format!("doctor --backend {words}"), None);
+        let mut command = machine.command(&format!("doctor --backend {words}"), None);
+        let output = command.env("MODAL_CONFIG_PATH", "modal.toml").output().unwrap();
         assert_eq!(output.status.code(), Some(code), "{output:?}");
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         format!("$ sandkit doctor --backend {words}\n{text}")

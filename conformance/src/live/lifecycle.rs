@@ -28,7 +28,7 @@ pub(super) const STEPS: &[Step] = steps! {
 
 /// Shows that renewals work, and that no proxy of the service gives up on a stream that carries nothing.
 async fn a_silent_command_outlasts_the_lease(trial: &Trial) -> Checked {
-    let lease = trial.lease();
+    let lease = trial.options.lease();
     if lease.is_zero() {
         return Err(Stop::Skipped("the backend has no leases".into()));
     }

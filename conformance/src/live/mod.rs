@@ -14,7 +14,7 @@ use crate::Suite;
 use crate::context::{Checked, Context, Stop};
 use crate::report::{CheckResult, Report};
 
-/// The sandbox ends by itself after this time, if the run is interrupted.
+/// The sandbox's lifetime, beyond the one lease for which a step waits.
 const LIFETIME: Duration = Duration::from_secs(600);
 const STEP_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -141,11 +141,16 @@ impl Live {
         Report::new(self.suite.backend.name(), results)
     }
 
+    /// Zero on a backend that has no leases.
+    fn lease(&self) -> Duration {
+        self.suite.backend.driver().describe().lease.unwrap_or_default()
+    }
+
     async fn start(&self) -> Checked<Trial> {
         let cx = Context::new(self.suite.clone())?;
         let mut spec = cx.spec();
         if cx.supports(Capability::Lifetime) {
-            spec = spec.lifetime(LIFETIME);
+            spec = spec.lifetime(LIFETIME + self.lease());
         }
         if cx.supports(Capability::AllowList) && self.url.is_some() {
             // On some backends, a sandbox that starts with no network can never get one.
@@ -170,13 +175,8 @@ impl Trial {
         if let Some(absent) = step.needs.iter().find(|needed| !self.cx.supports(**needed)) {
             return Err(Stop::Skipped(format!("the backend does not declare `{absent}` here")));
         }
-        let limit = STEP_TIMEOUT + self.lease();
+        let limit = STEP_TIMEOUT + self.options.lease();
         let outcome = tokio::time::timeout(limit, (step.run)(self)).await;
         outcome.unwrap_or_else(|_| Err(Stop::Failed(format!("it hung for {limit:?}"))))
-    }
-
-    /// Zero on a backend that has no leases.
-    fn lease(&self) -> Duration {
-        self.cx.backend().driver().describe().lease.unwrap_or_default()
     }
 }

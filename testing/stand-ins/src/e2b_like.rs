@@ -113,7 +113,9 @@ impl E2bLike {
                 match (body[amount].as_u64(), template[maximum].as_u64()) {
                     (None, _) => true,
                     (Some(asked), None) => asked == own,
-                    (Some(asked), Some(most)) => (minimum..=most).contains(&asked) && (asked - minimum) % step == 0,
+                    (Some(asked), Some(most)) => {
+                        (minimum..=most).contains(&asked) && (asked - minimum).is_multiple_of(step)
+                    }
                 }
             };
             let least_memory = template["memoryMB"].as_u64().unwrap();

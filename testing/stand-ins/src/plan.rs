@@ -21,16 +21,26 @@ impl Plan {
     };
     /// Daytona states no rate. Its mock refuses a burst for lack of capacity.
     pub const DAYTONA: Self = Self {
-        quota: 4,
+        quota: 8,
         window: Duration::from_secs(2),
         concurrency: usize::MAX,
     };
     /// Vercel's smallest plan. The real window is ten minutes, with which the conformance suite would take hours.
     pub const VERCEL: Self = Self {
         quota: 40,
-        window: Duration::from_secs(20),
+        window: Duration::from_secs(5),
         concurrency: 10,
     };
+
+    /// The same rate, with any number of sandboxes at once. Two conformance checks that each fork eight ways would
+    /// otherwise wait for each other.
+    #[must_use]
+    pub fn rate_only(self) -> Self {
+        Self {
+            concurrency: usize::MAX,
+            ..self
+        }
+    }
 }
 
 /// Counts creations against a plan. Without a plan, nothing is refused.

@@ -112,7 +112,7 @@ impl SnapshotCatalog {
         Ok(snapshot)
     }
 
-    /// Lists the snapshots, except temporary ones. A source that is not cached has only its id, network and privileges.
+    /// Lists the snapshots, except temporary ones. A source that is not cached has only what its name holds.
     pub async fn list(&self) -> Result<Vec<SnapshotInfo>> {
         let entries = self.entries(None).await?;
         let source_cache = lock(&self.source_cache);
@@ -201,7 +201,8 @@ impl SnapshotCatalog {
         let from_name = &entry.info.source;
         let json = self.store.read_descriptor(&entry.stored.service_id).await?;
         let mut source = SandboxDescriptor::from_json(&json)?.initial_info(from_name.id.clone());
-        // The workload could have edited the descriptor, so only the name can grant a network or privileges.
+        // The workload could have edited the descriptor, so only the name can grant a network, privileges or a size.
+        source.limits = from_name.limits.clone();
         source.network = from_name.network.clone();
         source.privilege_escalation = from_name.privilege_escalation;
         Ok(source)

@@ -18,11 +18,15 @@
 //! | `s` | The source allowed privilege escalation (setuid) |
 //! | `p` | The source had the public network |
 //! | `d` | The source had the **direct** network. In a VM's label (`vendor/label.rs`), `d` means *detached* |
+//! | `r` and a number | The source's `memory`, in mebibytes |
+//! | `c` and a number | The source's `cpus`, in thousandths |
+//!
+//! A reader passes over a flag that it does not know.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use sandkit_core::driver::SnapshotRequest;
-use sandkit_core::{Network, Result, SandboxId, SandboxInfo, SnapshotId, SnapshotInfo, SnapshotKind, Spec};
+use sandkit_core::{ByteSize, Network, Result, SandboxId, SandboxInfo, SnapshotId, SnapshotInfo, SnapshotKind, Spec};
 
 /// The start of every snapshot's name.
 pub const NAME_PREFIX: &str = "sandkit1-";
@@ -33,6 +37,8 @@ const TEMPORARY: char = 't';
 const PRIVILEGE_ESCALATION: char = 's';
 const PUBLIC_NETWORK: char = 'p';
 const DIRECT_NETWORK: char = 'd';
+const MEMORY_MIB: char = 'r';
+const MILLI_CPUS: char = 'c';
 
 /// The name under which the service stores the snapshot `id`.
 pub fn stored_name(id: &SnapshotId) -> String {
@@ -63,6 +69,12 @@ pub(super) fn encode_id(
         Network::Direct => flags.push(DIRECT_NETWORK),
         _ => {}
     }
+    if let Some(memory) = source.limits.memory {
+        flags += &format!("{MEMORY_MIB}{}", memory.as_u64().div_ceil(1 << 20));
+    }
+    if let Some(cpus) = source.limits.cpus {
+        flags += &format!("{MILLI_CPUS}{:.0}", cpus * 1000.0);
+    }
     let micros = created_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
     SnapshotId::new(backend, &format!("{flags}-{micros}-{}", source.id.local()))
 }
@@ -82,6 +94,8 @@ pub(super) fn decode(backend: &str, name: &str) -> Option<SnapshotInfo> {
     } else {
         Network::None
     };
+    source.limits.memory = number_after(MEMORY_MIB, flags).map(|mib| ByteSize::mib(mib.into()));
+    source.limits.cpus = number_after(MILLI_CPUS, flags).map(|milli| f64::from(milli) / 1000.0);
     let kind = if flags.contains(MEMORY) {
         SnapshotKind::Memory
     } else {
@@ -90,6 +104,11 @@ pub(super) fn decode(backend: &str, name: &str) -> Option<SnapshotInfo> {
     let mut info = SnapshotInfo::new(SnapshotId::new(backend, local_id).ok()?, kind, source);
     info.created_at = UNIX_EPOCH.checked_add(Duration::from_micros(micros.parse().ok()?))?;
     Some(info)
+}
+
+fn number_after(flag: char, flags: &str) -> Option<u32> {
+    let (_, rest) = flags.split_once(flag)?;
+    rest.split(char::is_alphabetic).next()?.parse().ok()
 }
 
 pub(super) fn is_temporary(id: &SnapshotId) -> bool {
@@ -113,6 +132,16 @@ mod tests {
         for name in ["prepared", "sandkit2-f-1-abc", "sandkit1-f-1", "sandkit1-f-soon-abc"] {
             assert!(decode("e2b", name).is_none(), "{name}");
         }
+    }
+
+    #[test]
+    fn the_size_is_in_the_name() {
+        let spec = Spec::new().memory(ByteSize::mib(600)).cpus(0.75);
+        let source = SandboxInfo::new(SandboxId::new("modal", "abc").unwrap(), &spec);
+        let request = SnapshotRequest::new(SnapshotKind::Files);
+        let name = stored_name(&encode_id("modal", &source, &request, UNIX_EPOCH).unwrap());
+        assert_eq!(name, "sandkit1-fr600c750-0-abc");
+        assert_eq!(decode("modal", &name).unwrap().source.limits, source.limits);
     }
 
     #[test]

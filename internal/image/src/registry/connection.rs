@@ -34,9 +34,14 @@ pub(super) struct Connection<'a> {
 
 impl<'a> Connection<'a> {
     pub(super) async fn new(image: &'a RegistryImage) -> Result<Self> {
+        let mut credentials = RegistryCredentials::find(image).await?;
+        // Whoever is on the path of plain HTTP could name a token server of their own, even one that speaks HTTPS.
+        if is_plain_http_beyond_loopback(image) && !matches!(credentials, RegistryCredentials::Anonymous) {
+            credentials = RegistryCredentials::Unreadable("the server speaks plain HTTP".into());
+        }
         Ok(Self {
             image,
-            credentials: RegistryCredentials::find(image).await?,
+            credentials,
             client: http::new_client()?,
             root: OnceLock::new(),
             authorization: Mutex::default(),
@@ -153,6 +158,13 @@ impl<'a> Connection<'a> {
             let message = format!("cannot make a request with the token: {}", http::describe(cause));
             Error::new(ErrorKind::Protocol, message)
         })?;
-        http::send(&self.client, request, ROLE).await
+        // Over plain HTTP beyond loopback, the only token is an anonymous one.
+        http::follow_redirects(&self.client, request, ROLE).await
     }
+}
+
+fn is_plain_http_beyond_loopback(image: &RegistryImage) -> bool {
+    let url = Url::parse(&format!("http://{}", image.reference.resolve_registry()));
+    let is_loopback = url.is_ok_and(|url| url.host_str().is_some_and(http::is_loopback));
+    image.scheme == Some("http") && !is_loopback
 }

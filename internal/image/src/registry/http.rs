@@ -31,17 +31,26 @@ pub(super) fn new_client() -> Result<Client> {
     })
 }
 
+/// Like [`follow_redirects`], but refuses to send a login over plain HTTP beyond loopback.
+pub(super) async fn send(client: &Client, request: Request, role: &str) -> Result<Response> {
+    let url = request.url();
+    let has_secret = request.headers().contains_key(AUTHORIZATION) || request.body().is_some();
+    if has_secret && url.scheme() != "https" && !is_loopback(url.host_str().unwrap_or_default()) {
+        let message = format!(
+            "{role} {} speaks plain HTTP, over which sandkit sends no login",
+            url.authority()
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("serve it over HTTPS"));
+    }
+    follow_redirects(client, request, role).await
+}
+
 /// Sends `request` and follows redirects. Its `Authorization` header and its body go only to its own origin.
 ///
 /// `role` says what the server is, such as `the registry`.
-pub(super) async fn send(client: &Client, mut request: Request, role: &str) -> Result<Response> {
+pub(super) async fn follow_redirects(client: &Client, mut request: Request, role: &str) -> Result<Response> {
     let first_url = request.url().clone();
     let server = format!("{role} {}", first_url.authority());
-    let has_secret = request.headers().contains_key(AUTHORIZATION) || request.body().is_some();
-    if has_secret && first_url.scheme() != "https" && !is_loopback(first_url.host_str().unwrap_or_default()) {
-        let message = format!("{server} speaks plain HTTP, over which sandkit sends no login");
-        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("serve it over HTTPS"));
-    }
     for _ in 0..=MAX_REDIRECTS {
         let url = request.url().clone();
         let copy = request.try_clone();

@@ -66,7 +66,10 @@ pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: Write
 
 pub(crate) async fn stat(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Metadata> {
     let mut output = ScriptOutput::new(Script::new(at, r#"describe "$1""#).stream(driver).await?);
-    output.next_metadata().await
+    let metadata = output.next_metadata().await?;
+    // Output that is dropped before the script's exit kills the script, which costs a service another request.
+    output.has_more().await?;
+    Ok(metadata)
 }
 
 pub(crate) async fn read_dir(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Vec<Entry>> {

@@ -110,14 +110,14 @@ async fn run_in(environment: Environment, mut checks: Command) -> std::io::Resul
     match environment {
         Environment::Host | Environment::KubernetesLab => checks.status().await,
         Environment::E2bMock(backend) => {
-            let server = StandIn::with_plan(backend.unwrap_or_else(cheap_backend), Plan::HOBBY).await;
+            let server = StandIn::with_plan(backend.unwrap_or_else(cheap_backend), Plan::HOBBY.rate_only()).await;
             let status = checks.envs(sandkit_stand_ins::variables(&server.url)).status().await;
             server.empty().await;
             status
         }
         Environment::ServiceMock(service, backend) => {
             let (url, fleet) = service.start_on(backend.unwrap_or_else(cheap_backend)).await;
-            fleet.limit_creations(service.plan());
+            fleet.limit_creations(service.plan().rate_only());
             fleet.retention.store(4 << 20, Ordering::Relaxed);
             let status = checks.envs(service.variables(&url)).status().await;
             fleet.empty().await;

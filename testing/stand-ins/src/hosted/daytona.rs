@@ -6,6 +6,7 @@
 //! - A sandbox that starts from a snapshot has an open network.
 //! - Access tokens expire.
 //! - A creation may be refused for lack of capacity, with no time to come back.
+//! - An idempotency key is refused if it comes again with another body.
 //! - A sandbox has whole CPUs, and one that starts from a snapshot has the size of the snapshot's source.
 //! - A process's log drops its oldest output.
 
@@ -124,6 +125,16 @@ async fn create(fleet: &Fleet, request: &ParsedRequest, body: &Value) -> RouteRe
         .ok_or((400, "IDEMPOTENCY_KEY_REQUIRED"))?;
     if body["image"].as_str().is_some_and(|image| image != "debian") {
         return Err((404, "IMAGE_NOT_FOUND"));
+    }
+    let first_body = fleet
+        .first_bodies
+        .lock()
+        .unwrap()
+        .entry(key.into())
+        .or_insert(body.clone())
+        .clone();
+    if first_body != *body {
+        return Err((409, "IDEMPOTENCY_KEY_REUSED"));
     }
     let vm = match fleet.all().into_iter().find(|vm| vm.metadata()["key"] == key) {
         Some(replayed) => replayed,

@@ -28,6 +28,8 @@ pub struct Fleet {
     pub retention: AtomicUsize,
     /// Part of every access token, so changing this number makes all tokens expire.
     pub epoch: AtomicUsize,
+    /// The body with which each idempotency key first came.
+    pub(super) first_bodies: Mutex<BTreeMap<String, Value>>,
     next_id: AtomicUsize,
     limiter: Limiter,
 }
@@ -81,6 +83,7 @@ impl Fleet {
             retention: usize::MAX.into(),
             epoch,
             next_id,
+            first_bodies: Mutex::default(),
             limiter: Limiter::default(),
         })
     }

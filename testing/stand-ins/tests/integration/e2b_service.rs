@@ -48,6 +48,36 @@ async fn a_sandbox_that_another_program_pauses_is_kept() {
 }
 
 #[tokio::test]
+async fn an_extended_sandbox_that_another_program_pauses_is_kept() {
+    let server = StandIn::on(cheap_backend()).await;
+    let backend = client(&server.url, "").await;
+    let spec = Spec::new().detached().lifetime(Duration::from_secs(10));
+    let sandbox = backend.spawn(spec).await.unwrap();
+    sandbox.extend_lifetime(Duration::from_secs(600)).await.unwrap();
+    tokio::time::sleep(Duration::from_secs(17)).await;
+    ask_directly(&server, reqwest::Method::POST, &sandbox, "/pause").await;
+    assert!(backend.gc().await.unwrap().removed.is_empty());
+    sandbox.resume().await.unwrap();
+    assert_eq!(server.empty().await, 1);
+}
+
+#[tokio::test]
+async fn resuming_another_programs_sandbox_gives_it_no_retention() {
+    let server = StandIn::on(cheap_backend()).await;
+    let backend = client(&server.url, "").await;
+    let create = reqwest::Client::new().post(format!("{}/v2/sandboxes", server.url));
+    let body = serde_json::json!({"templateID": "base"});
+    create.header("x-api-key", KEY).json(&body).send().await.unwrap();
+    let id = backend.list(Filter::all()).await.unwrap().remove(0).id;
+    let sandbox = backend.connect(&id).await.unwrap();
+    ask_directly(&server, reqwest::Method::POST, &sandbox, "/pause").await;
+    sandbox.resume().await.unwrap();
+    let detail = ask_directly(&server, reqwest::Method::GET, &sandbox, "").await;
+    assert!(detail["pausedRetentionSeconds"].is_null(), "{detail}");
+    assert_eq!(server.empty().await, 1);
+}
+
+#[tokio::test]
 async fn a_snapshot_of_files_keeps_tmp() {
     const LIST: &str =
         "cd /tmp; find . -printf '%p %y %m %U\\n' | sort; cat a/file; ls /var/lib/sandkit | grep -c tmp-";
@@ -156,14 +186,18 @@ async fn a_size_is_fitted_to_its_template() {
 #[tokio::test]
 async fn another_client_extends_a_sandbox_that_has_an_owner() {
     let server = StandIn::on(cheap_backend()).await;
-    let owned = client(&server.url, "lease=9s").await.spawn(Spec::new()).await.unwrap();
-    let other = client(&server.url, "").await.connect(owned.id()).await.unwrap();
+    let owned = client(&server.url, "lease=30s").await.spawn(Spec::new()).await.unwrap();
+    let other_client = client(&server.url, "").await;
+    let other = other_client.connect(owned.id()).await.unwrap();
     other.extend_lifetime(Duration::from_hours(5)).await.unwrap();
+    // A snapshot moves the deadline too, and must not undo the extension.
+    let snapshot = other.snapshot(SnapshotKind::Files).await.unwrap();
+    other_client.delete_snapshot(&snapshot.id).await.unwrap();
     // The owner's next renewal learns of the extension, and brings the deadline back within one lease.
     let is_renewed = async || {
         let detail = ask_directly(&server, reqwest::Method::GET, &owned, "").await;
         let deadline = humantime::parse_rfc3339_weak(detail["endAt"].as_str().unwrap()).unwrap();
-        deadline < SystemTime::now() + Duration::from_secs(11)
+        deadline < SystemTime::now() + Duration::from_secs(32)
     };
     let renewal = async {
         while !is_renewed().await {
