@@ -139,7 +139,7 @@ impl BackendFactory for Modal {
 
     async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
         app_name(&request.settings)?;
-        let config = VendorConfig::new(&SERVICE, "", &request.settings)?;
+        let config = read_config("", &request.settings)?;
         let mut report = sandkit_remote::vendor::check(&SERVICE, &request)?;
         report
             .refusals
@@ -169,7 +169,7 @@ fn describe() -> Description {
 fn open(variables: &Variables, settings: &Settings) -> Result<Arc<dyn BackendDriver>> {
     let app = app_name(settings)?;
     let profile = Profile::load(variables)?;
-    let mut config = VendorConfig::new(&SERVICE, &profile.servers[0].to_string(), settings)?;
+    let mut config = read_config(&profile.servers[0].to_string(), settings)?;
     let details = &mut config.description.details;
     details.insert("app".into(), app.clone());
     if !profile.environment.is_empty() {
@@ -178,6 +178,19 @@ fn open(variables: &Variables, settings: &Settings) -> Result<Arc<dyn BackendDri
     let control = Control::new(profile, variables, app, config.request_timeout)?;
     let vendor = ModalVendor::new(control, config.max_lifetime);
     Ok(sandkit_remote::vendor::open(config, vendor))
+}
+
+/// Every sandbox has `max_lifetime` as its timeout, so one that Modal refuses would fail every spawn.
+fn read_config(url: &str, settings: &Settings) -> Result<VendorConfig> {
+    let config = VendorConfig::new(&SERVICE, url, settings)?;
+    if config.max_lifetime > SERVICE.max_lifetime {
+        let error = Error::new(
+            ErrorKind::InvalidInput,
+            "the setting `max_lifetime` is over Modal's limit",
+        );
+        return Err(error.with_fix("use at most 24h"));
+    }
+    Ok(config)
 }
 
 fn app_name(settings: &Settings) -> Result<String> {

@@ -3,29 +3,57 @@
 //! A published name has the form `NAME:TAG`. The last `-` of sandkit's name for a snapshot becomes that `:`.
 //!
 //! Modal loads an image's files as they are read, and says that no sandbox can use a deleted image. So deleting a
-//! snapshot only renames its image to `sandkit1.deleted:IMAGE_ID`, and the image goes once no sandbox runs from it.
+//! snapshot only renames its image to `sandkit1.deleted.APP_ID:IMAGE_ID`, and the image goes once no sandbox of that
+//! app runs from it. Names belong to a whole environment, while a list of sandboxes has only one app's.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_core::internal::none_if_not_found;
-use sandkit_core::{Result, Streamed};
+use sandkit_core::{ErrorKind, Result, Streamed};
 use sandkit_modal_protocol::images::{
     ImageDeleteRequest, ImageListTagsItem, ImageListTagsRequest, ImageNameDeleteRequest, ImagePublishRequest,
 };
 use sandkit_modal_protocol::router::TaskSnapshotFilesystemRequest;
 use sandkit_remote::snapshots::{NAME_PREFIX, StoredSnapshot};
-use sandkit_support::LogFailure;
+use sandkit_support::{LogFailure, lock};
 
 use crate::control::Control;
 use crate::grpc::{CallOptions, random_uuid, required};
 use crate::router::Router;
 use crate::sandboxes;
+use crate::tags::Tags;
 
-const DELETED_PREFIX: &str = "sandkit1.deleted:";
 /// Modal's client keeps a snapshot for 30 days. sandkit's last until they are deleted.
 const NO_EXPIRY: i64 = -1;
+
+/// The image of each sandbox that this client has started from a snapshot, by the sandbox's id. Modal's list may not
+/// show a new sandbox yet.
+#[derive(Default)]
+pub(crate) struct OwnClones(Mutex<HashMap<String, String>>);
+
+impl OwnClones {
+    pub(crate) fn add(&self, sandbox_id: &str, image_id: &str) {
+        lock(&self.0).insert(sandbox_id.into(), image_id.into());
+    }
+
+    pub(crate) fn forget(&self, sandbox_id: &str) {
+        lock(&self.0).remove(sandbox_id);
+    }
+
+    async fn any_runs_from(&self, control: &Control, image_id: &str) -> Result<bool> {
+        let clones = lock(&self.0).clone();
+        for (sandbox_id, _) in clones.iter().filter(|(_, image)| *image == image_id) {
+            let status = sandboxes::get_status(control, sandbox_id).await?;
+            if status.is_some_and(|status| !sandboxes::is_ending(&status)) {
+                return Ok(true);
+            }
+            self.forget(sandbox_id);
+        }
+        Ok(false)
+    }
+}
 
 /// Saves the files of a running sandbox, which goes on running.
 pub(crate) async fn save(router: &Router, name: &str) -> Result<()> {
@@ -35,8 +63,13 @@ pub(crate) async fn save(router: &Router, name: &str) -> Result<()> {
         snapshot_id: random_uuid()?,
         ttl_seconds: Some(NO_EXPIRY),
     };
-    let options = CallOptions::repeatable(control.long_timeout());
-    let image_id = required(router.call_with(request, options).await?.image_id, "image id")?;
+    let ask = || router.call_with(request.clone(), CallOptions::repeatable(control.long_timeout()));
+    let reply = match ask().await {
+        // Modal may finish the snapshot anyway, and only a reply has the id by which its image can be named or deleted.
+        Err(error) if error.kind() == ErrorKind::Unreachable => ask().await?,
+        reply => reply?,
+    };
+    let image_id = required(reply.image_id, "image id")?;
     let published = publish(control, &image_id, &published_name(name)).await;
     if published.is_err() {
         // Without its name, nothing could find the image again.
@@ -56,30 +89,44 @@ pub(crate) fn list(control: &Arc<Control>, name_hint: Option<String>) -> Streame
 }
 
 /// Returns whether the snapshot existed.
-pub(crate) async fn delete(control: &Arc<Control>, snapshot: &StoredSnapshot) -> Result<bool> {
+pub(crate) async fn delete(control: &Arc<Control>, clones: &OwnClones, snapshot: &StoredSnapshot) -> Result<bool> {
     let image_id = &snapshot.service_id;
-    none_if_not_found(publish(control, image_id, &format!("{DELETED_PREFIX}{image_id}")).await)?;
+    let prefix = deleted_prefix(&control.ensure_app().await?);
+    none_if_not_found(publish(control, image_id, &format!("{prefix}{image_id}")).await)?;
     let existed = unpublish(control, &published_name(&snapshot.name)).await?;
-    let swept = delete_unused_images(control).await;
+    let swept = delete_unused_images(control, clones).await;
     swept.log_failure("delete the images of deleted snapshots");
     Ok(existed)
 }
 
-/// Deletes the images of deleted snapshots, except those from which a sandbox still runs.
-pub(crate) async fn delete_unused_images(control: &Arc<Control>) -> Result<()> {
-    let candidates: Vec<_> = list_names(control, DELETED_PREFIX.into()).try_collect().await?;
+/// Deletes the images of the snapshots that were deleted in this app, except those from which a sandbox still runs.
+pub(crate) async fn delete_unused_images(control: &Arc<Control>, clones: &OwnClones) -> Result<()> {
+    let Some(app_id) = control.find_app().await? else {
+        return Ok(());
+    };
+    let candidates: Vec<_> = list_names(control, deleted_prefix(&app_id)).try_collect().await?;
     if candidates.is_empty() {
         return Ok(());
     }
     let running = sandboxes::list(control).try_filter(|sandbox| future::ready(!sandboxes::has_ended(sandbox)));
-    let in_use: HashSet<_> = running.map_ok(|sandbox| sandbox.image_id).try_collect().await?;
+    // Nothing shows that Modal's list has a sandbox's image, so sandkit's own tag comes first.
+    let images = running.map_ok(|sandbox| match Tags::decode(sandbox.tags).record() {
+        Ok(record) => record.image_id,
+        Err(_) => sandbox.image_id,
+    });
+    let in_use: HashSet<_> = images.try_collect().await?;
+    let is_any_unknown = in_use.contains("");
     for ImageListTagsItem { tag, image_id } in candidates {
-        if !in_use.contains(&image_id) {
+        if !is_any_unknown && !in_use.contains(&image_id) && !clones.any_runs_from(control, &image_id).await? {
             none_if_not_found(control.call(ImageDeleteRequest { image_id }).await)?;
             unpublish(control, &tag).await?;
         }
     }
     Ok(())
+}
+
+fn deleted_prefix(app_id: &str) -> String {
+    format!("sandkit1.deleted.{app_id}:")
 }
 
 /// Each of the two parts may have 64 characters, and the whole name may be longer than that.

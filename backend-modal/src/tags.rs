@@ -18,6 +18,8 @@ pub(crate) struct Record {
     version: u32,
     /// When Modal's own timeout ends the sandbox, at the earliest, in seconds since 1970.
     ends_by: u64,
+    /// The image from which the sandbox runs.
+    pub(crate) image_id: String,
     /// The caps. 0 is no cap.
     memory_mib: u32,
     milli_cpu: u32,
@@ -33,11 +35,12 @@ struct AllowList {
 
 impl Record {
     /// Describes a sandbox that is about to be created with `timeout`.
-    pub(crate) fn new(timeout: Duration, resources: &Resources, firewall: &FirewallPolicy) -> Self {
+    pub(crate) fn new(timeout: Duration, image_id: &str, resources: &Resources, firewall: &FirewallPolicy) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let record = Self {
             version: FORMAT_VERSION,
             ends_by: (now + timeout).as_secs() + 1,
+            image_id: image_id.into(),
             memory_mib: resources.memory_mb_max,
             milli_cpu: resources.milli_cpu_max,
             allow: None,
@@ -129,8 +132,10 @@ pub(crate) fn encode(labels: &Labels, record: &Record) -> Result<Vec<SandboxTag>
 mod tests {
     use super::*;
 
-    const VERSION_1: &str =
-        r#"{"version":1,"ends_by":60,"memory_mib":512,"milli_cpu":0,"allow":{"domains":["a.test"],"cidrs":[]}}"#;
+    const VERSION_1: &str = concat!(
+        r#"{"version":1,"ends_by":60,"image_id":"im-1","memory_mib":512,"milli_cpu":0,"#,
+        r#""allow":{"domains":["a.test"],"cidrs":[]}}"#
+    );
 
     fn tags_with(record: &str) -> Vec<SandboxTag> {
         let tag = |name: &str, value: &str| SandboxTag {

@@ -17,6 +17,7 @@ use sandkit_support::{LogFailure, lock};
 use crate::control::Control;
 use crate::processes::Processes;
 use crate::router::Router;
+use crate::snapshots::OwnClones;
 use crate::tags::{self, Record, Tags};
 use crate::{SERVICE, images, network, sandboxes, snapshots, specs, watchdog};
 
@@ -31,6 +32,7 @@ pub(crate) struct ModalVendor {
     process_clients: Mutex<HashMap<String, Weak<Processes>>>,
     /// Held while tags are read and written back, since a request replaces all of a sandbox's tags.
     tags_lock: tokio::sync::Mutex<()>,
+    clones: OwnClones,
 }
 
 impl ModalVendor {
@@ -40,6 +42,7 @@ impl ModalVendor {
             max_lifetime,
             process_clients: Mutex::default(),
             tags_lock: tokio::sync::Mutex::default(),
+            clones: OwnClones::default(),
         }
     }
 
@@ -76,15 +79,21 @@ impl ModalVendor {
 
 #[async_trait]
 impl Vendor for ModalVendor {
+    async fn pull(&self, source: &VmSource) -> Result<()> {
+        let app_id = self.control.ensure_app().await?;
+        self.image_id_for(&app_id, source).await.map(drop)
+    }
+
     async fn create_vm(&self, new_vm: NewVm) -> Result<Vm> {
         let control = &self.control;
         let resources = specs::resources_for(new_vm.size)?;
-        let record = Record::new(self.max_lifetime, &resources, &new_vm.firewall);
-        let tags = tags::encode(&new_vm.labels, &record)?;
         let app_id = control.ensure_app().await?;
+        let image_id = self.image_id_for(&app_id, &new_vm.source).await?;
+        let record = Record::new(self.max_lifetime, &image_id, &resources, &new_vm.firewall);
+        let tags = tags::encode(&new_vm.labels, &record)?;
         let definition = Sandbox {
             entrypoint_args: watchdog::command(new_vm.time_to_live),
-            image_id: self.image_id_for(&app_id, &new_vm.source).await?,
+            image_id,
             resources: Some(resources),
             timeout_secs: self.max_lifetime.as_secs().try_into().unwrap_or(u32::MAX),
             workdir: Some("/".into()),
@@ -102,6 +111,9 @@ impl Vendor for ModalVendor {
         };
         // If Modal creates the sandbox and no reply says so, the watchdog ends it.
         let id = sandboxes::create(control, &new_vm.name, request).await?;
+        if let VmSource::Snapshot(image_id) = &new_vm.source {
+            self.clones.add(&id, image_id);
+        }
         if let Err(error) = sandboxes::wait_until_started(control, &id).await {
             let deleted = self.delete_vm(&id).await;
             deleted.log_failure("delete the sandbox that did not start");
@@ -162,23 +174,30 @@ impl Vendor for ModalVendor {
 
     async fn set_firewall(&self, vm: &Vm, policy: &FirewallPolicy) -> Result<()> {
         let previous = self.stored_firewall(&vm.id).await?;
-        network::apply(&self.control, &vm.id, policy).await?;
-        let Err(error) = self.store_firewall(&vm.id, policy).await else {
-            return Ok(());
+        let error = match network::apply(&self.control, &vm.id, policy).await {
+            Ok(()) => match self.store_firewall(&vm.id, policy).await {
+                Ok(()) => return Ok(()),
+                Err(error) => error,
+            },
+            // With no answer, the policy may be in force.
+            Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Protocol) => error,
+            Err(refusal) => return Err(refusal),
         };
         // The tag still names the previous policy, so that one must be in force.
         if network::apply(&self.control, &vm.id, &previous).await.is_ok() {
             return Err(error);
         }
         let message = format!(
-            "the network changed, and `info` still shows the old one: {}",
+            "the network may have changed, and `info` still shows the old one: {}",
             error.message()
         );
         Err(Error::new(ErrorKind::OutcomeUnknown, message).with_fix("set the network again"))
     }
 
     async fn delete_vm(&self, id: &str) -> Result<()> {
-        sandboxes::terminate(&self.control, id).await
+        sandboxes::terminate(&self.control, id).await?;
+        self.clones.forget(id);
+        Ok(())
     }
 
     fn process_api(&self, vm: &Vm) -> Arc<dyn ProcessApi> {
@@ -194,7 +213,7 @@ impl Vendor for ModalVendor {
     }
 
     async fn delete_snapshot(&self, snapshot: &StoredSnapshot) -> Result<bool> {
-        snapshots::delete(&self.control, snapshot).await
+        snapshots::delete(&self.control, &self.clones, snapshot).await
     }
 
     async fn adapt_spec(&self, spec: Spec) -> (Spec, Vec<Caveat>) {
@@ -221,7 +240,7 @@ impl Vendor for ModalVendor {
                 removed.push(sandbox.id);
             }
         }
-        snapshots::delete_unused_images(&self.control).await?;
+        snapshots::delete_unused_images(&self.control, &self.clones).await?;
         Ok(removed)
     }
 }

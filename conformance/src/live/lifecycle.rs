@@ -94,6 +94,11 @@ async fn a_snapshot_keeps_the_files(trial: &Trial) -> Checked {
     let snapshot = trial.cx.snapshot(&trial.sandbox, SnapshotKind::Files).await?;
     ensure_eq(run_shell(&trial.sandbox, "echo running").await?, "running\n")?;
     let copy = trial.cx.restore(&snapshot).await?;
+    // A fork deletes its snapshot while the clones run. A service may refuse that, but the clones must not suffer.
+    match trial.cx.backend().delete_snapshot(&snapshot.id).await {
+        Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error.into()),
+        _ => {}
+    }
     let content = run_shell(&copy, "cat saved /tmp/saved").await;
     copy.teardown().await?;
     ensure_eq(content?, "work\ntemporary\n")

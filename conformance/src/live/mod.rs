@@ -111,7 +111,7 @@ impl Live {
         self
     }
 
-    /// Tries each assumption in turn, and tells `progress` of each as it ends. Leaves no sandbox and no snapshot.
+    /// Tries each assumption in turn, and tells `progress` of each as it ends. Leaves no sandbox, and deletes its snapshot.
     pub async fn run(&self, mut progress: impl FnMut(&CheckResult)) -> Report {
         let mut results = Vec::new();
         let mut record = |name: &str, outcome: Checked| {

@@ -294,6 +294,31 @@ async fn a_network_change_that_cannot_be_recorded_is_undone() {
 }
 
 #[tokio::test]
+async fn a_network_change_with_no_answer_is_undone_or_its_outcome_is_unknown() {
+    let mock = ModalMock::start().await;
+    let id = quiet_sandbox(&mock.client("").await).await.id().clone();
+    let sandbox = mock.client("request_timeout=2s").await.connect(&id).await.unwrap();
+    let closed = mock.definition(id.local()).outbound_policy;
+    mock.inject("SandboxSetOutboundPolicyV2", ALWAYS, Fault::LoseReply);
+    let error = failure(sandbox.set_network(Network::Public)).await;
+    assert_eq!(error.kind(), ErrorKind::OutcomeUnknown, "{error}");
+    assert_eq!(mock.definition(id.local()).outbound_policy, closed);
+    mock.fleet.empty().await;
+}
+
+#[tokio::test]
+async fn a_snapshot_whose_replies_are_lost_is_asked_for_again() {
+    let mock = ModalMock::start().await;
+    let backend = mock.client("").await;
+    let sandbox = quiet_sandbox(&backend).await;
+    // One call makes four attempts.
+    mock.inject("TaskSnapshotFilesystem", 4, Fault::LoseReply);
+    let snapshot = sandbox.snapshot(SnapshotKind::Files).await.unwrap();
+    backend.delete_snapshot(&snapshot.id).await.unwrap();
+    assert_eq!(mock.fleet.empty().await, (1, 0));
+}
+
+#[tokio::test]
 async fn a_snapshot_that_cannot_be_named_is_deleted() {
     let mock = ModalMock::start().await;
     let sandbox = quiet_sandbox(&mock.client("").await).await;

@@ -170,6 +170,32 @@ async fn a_deleted_snapshots_image_stays_until_no_sandbox_runs_from_it() {
 }
 
 #[tokio::test]
+async fn no_other_client_or_app_deletes_the_image_of_a_forks_clones() {
+    let mock = ModalMock::start().await;
+    let backend = mock.client("app=evals").await;
+    let source = backend.spawn(Spec::new()).await.unwrap();
+    let clone = source.fork(1).await.unwrap().remove(0);
+    let other_app = mock.client("app=other").await;
+    other_app.spawn(Spec::new()).await.unwrap().teardown().await.unwrap();
+    other_app.gc().await.unwrap();
+    mock.client("app=evals").await.gc().await.unwrap();
+    assert_eq!(run(&clone, "echo alive").await, "alive\n");
+
+    tokio::try_join!(source.teardown(), clone.teardown()).unwrap();
+    backend.gc().await.unwrap();
+    assert_eq!(mock.fleet.empty().await, (0, 0));
+}
+
+#[tokio::test]
+async fn a_max_lifetime_that_modal_would_refuse_is_refused_at_once() {
+    let error = failure(ModalMock::start().await.client_with("max_lifetime=48h", &[])).await;
+    assert_eq!(
+        (error.kind(), error.fix()),
+        (ErrorKind::InvalidInput, Some("use at most 24h"))
+    );
+}
+
+#[tokio::test]
 async fn what_modal_cannot_do_is_refused_by_name() {
     let mock = ModalMock::start().await;
     let backend = mock.client("").await;

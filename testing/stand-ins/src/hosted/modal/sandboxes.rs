@@ -284,7 +284,8 @@ pub(super) async fn list(mock: &ModalMock, request: SandboxListPageRequest) -> O
             id: id.clone(),
             tags: state.tags.clone(),
             name: state.definition.name.clone().unwrap_or_default(),
-            image_id: state.definition.image_id.clone(),
+            // Modal's client never reads this field, so the service may not fill it.
+            image_id: String::new(),
             status: Some(state.status.clone()),
         };
         listed.push((id.clone(), SandboxEntry { sandbox: Some(info) }));
