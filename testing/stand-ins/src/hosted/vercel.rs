@@ -287,7 +287,11 @@ async fn route_commands(fleet: &Fleet, vm: &MockVm, request: &ParsedRequest, res
                 .unwrap()
                 .try_into()
                 .unwrap();
-            program.process.signal(Signal::from_number(number)).await.ok();
+            match program.process.pid().filter(|_| program.request["sudo"] == true) {
+                // `signal` would reach the whole process group.
+                Some(sudo) => drop(vm.sandbox.exec(Command::shell(format!("kill -{number} {sudo}"))).await),
+                None => drop(program.process.signal(Signal::from_number(number)).await),
+            }
         }
         [_, "stdin"] => {
             let (body, mut stdin_bytes) = (
