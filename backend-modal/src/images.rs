@@ -45,7 +45,9 @@ pub(crate) async fn pull(control: &Control, app_id: &str, name: &str) -> Result<
 /// The name becomes a line of a Dockerfile, so it must be one word. Modal cannot read a path on this machine.
 pub(crate) fn check_name(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-/:@".contains(&byte);
-    if name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed) {
+    let is_reference = name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.bytes().all(is_allowed);
+    // `host` is the local backends' name for this machine's own files.
+    if is_reference && name != "host" {
         return Ok(());
     }
     let message = format!("Modal runs only images from a registry, and {name:?} does not name one");

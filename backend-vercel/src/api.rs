@@ -87,7 +87,7 @@ pub(crate) fn vendor_error(response: &ErrorResponse) -> Option<Error> {
         (402, _) => response.to_error(ErrorKind::QuotaExceeded),
         (401 | 403, _) => response
             .to_error(ErrorKind::Unauthorized)
-            .with_fix("check the team and the project, and that the token has not expired"),
+            .with_fix("check the team and the project, and that VERCEL_OIDC_TOKEN or VERCEL_TOKEN has not expired"),
         _ => return None,
     })
 }

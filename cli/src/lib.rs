@@ -152,7 +152,7 @@ async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
         #[cfg(not(feature = "conformance"))]
         Action::Doctor(args) if args.live => Err(features::fall_back_or_refuse("`doctor --live`", "conformance")),
         Action::Doctor(args) => match &args.config {
-            Some(spec_file) => spec_check::check(choice, spec_file, &args.format).await,
+            Some(spec_file) => spec_check::check(choice, spec_file, &args).await,
             None => doctor::doctor(choice, &args.format).await,
         },
         Action::Completions { shell } => print_completions(shell),

@@ -34,7 +34,7 @@ pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
         if !state.announced_steps.contains(&progress.step) {
             state.announced_steps.insert(progress.step.clone());
             print::note(&progress.step);
-        } else if is_terminal && state.drawn_at.elapsed() > MIN_REDRAW_INTERVAL {
+        } else if is_terminal && progress.done > 0 && state.drawn_at.elapsed() > MIN_REDRAW_INTERVAL {
             state.drawn_at = Instant::now();
             let done = print::megabytes(progress.done);
             match progress.total {

@@ -2,16 +2,20 @@
 
 use std::path::Path;
 
-use sandkit::{Error, ErrorKind, Result, SpecReport};
+use sandkit::{Error, ErrorKind, Result, Spec, SpecReport};
 use serde_json::{Value, json};
 
-use crate::args::Format;
+use crate::args::DoctorArgs;
 use crate::backends::{self, BackendChoice};
-use crate::{config, features, print};
+use crate::config::{self, set_if_some};
+use crate::{features, print};
 
 /// Exits with 1 if the chosen backend would refuse the spec. For `auto`, exits with 1 if every backend would.
-pub(crate) async fn check(choice: &BackendChoice, spec_file: &Path, format: &Format) -> Result<u8> {
-    let spec = config::read_spec_file(spec_file)?;
+pub(crate) async fn check(choice: &BackendChoice, spec_file: &Path, args: &DoctorArgs) -> Result<u8> {
+    let mut spec = config::read_spec_file(spec_file)?;
+    spec = set_if_some(spec, args.image.as_ref(), Spec::with_image);
+    spec = set_if_some(spec, args.memory, Spec::memory);
+    spec = set_if_some(spec, args.cpus, Spec::cpus);
     let registry = sandkit::registry();
     let candidates = match choice.named() {
         Some(named) => vec![named],
@@ -30,7 +34,7 @@ pub(crate) async fn check(choice: &BackendChoice, spec_file: &Path, format: &For
         }
     }
 
-    if format.json {
+    if args.format.json {
         let entries = reports.iter().map(|(name, checked)| to_json(name, checked));
         print::line(entries.collect::<Value>())?;
     } else {

@@ -1,7 +1,7 @@
 //! Copies a sandbox to another backend, through a temporary archive.
 
 use crate::archive::{Archive, ArchiveTarget};
-use crate::{Backend, Capability, Export, GuestPath, Result, Sandbox, Spec};
+use crate::{Backend, Capability, ErrorKind, Export, GuestPath, Result, Sandbox, Spec};
 
 /// Options for [`Sandbox::migrate_with`].
 #[derive(Debug, Clone, Default)]
@@ -75,7 +75,12 @@ impl Sandbox {
                 .inherit_secrets(&self.supplied_secrets())
                 .inherit_limits_and_access(&source)
                 .inherit_labels_and_lifetime(&source);
-            let restored = backend.restore_archive(archive, spec).await;
+            let is_image_inherited = spec.get_image().is_none();
+            let restored = match backend.restore_archive(archive, spec).await {
+                Err(error) if is_image_inherited && error.kind() == ErrorKind::ImageNotFound => Err(error
+                    .with_fix("the image is the source's: set `image` (`--image`) to one that the new backend has")),
+                restored => restored,
+            };
             let sandbox = restored.map_err(|error| error.during(backend.name(), "migrate"))?;
             tracing::debug!(sandbox = %self.id(), to = %sandbox.id(), "migrated the sandbox");
             Ok(Migrated {

@@ -74,7 +74,9 @@ impl Failure {
         match self.0.code() {
             _ if self.is_transient() => error(ErrorKind::Unreachable),
             Code::InvalidArgument | Code::OutOfRange => error(ErrorKind::InvalidInput),
-            Code::Unauthenticated | Code::PermissionDenied => error(ErrorKind::Unauthorized),
+            Code::Unauthenticated | Code::PermissionDenied => error(ErrorKind::Unauthorized).with_fix(
+                "check MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or if those are unset, the profile in ~/.modal.toml",
+            ),
             Code::NotFound => error(ErrorKind::NotFound),
             Code::AlreadyExists => error(ErrorKind::AlreadyExists),
             Code::FailedPrecondition | Code::Aborted => error(ErrorKind::Conflict),

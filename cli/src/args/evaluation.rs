@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 use sandkit::ByteSize;
 #[cfg(feature = "bench")]
 use sandkit_bench::{Baseline, Case, Suite};
@@ -20,27 +20,28 @@ type Case = String;
 type Baseline = String;
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("question").args(["config", "live"]))]
 pub(crate) struct DoctorArgs {
     /// Say what each backend would refuse in this spec file, and its caveats; starts nothing
-    #[arg(long, value_name = "FILE", conflicts_with = "live")]
+    #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// Try what sandkit assumes of the backend in --backend, on one short sandbox
     #[arg(long)]
     pub(crate) live: bool,
-    /// With --live: the image; it needs sh, coreutils, grep and perl
-    #[arg(long, requires = "live")]
+    /// The image, which wins over --config; for --live it needs sh, coreutils, grep and perl
+    #[arg(long, requires = "question")]
     pub(crate) image: Option<String>,
-    /// With --live: ask for this much memory, and check that it is there
-    #[arg(long, value_name = "2GiB", requires = "live")]
+    /// Ask for this much memory; --live checks that it is there
+    #[arg(long, value_name = "2GiB", requires = "question")]
     pub(crate) memory: Option<ByteSize>,
-    /// With --live: ask for this many CPUs, and check that they are there
-    #[arg(long, value_name = "2", requires = "live")]
+    /// Ask for this many CPUs; --live checks that they are there
+    #[arg(long, value_name = "2", requires = "question")]
     pub(crate) cpus: Option<f64>,
     /// With --live: check that curl reaches this URL only while its host is allowed
-    #[arg(long, value_name = "URL", requires = "live")]
+    #[arg(long, value_name = "URL", requires = "live", conflicts_with = "config")]
     pub(crate) reach: Option<String>,
     /// With --live: also take and restore a snapshot, which costs up to two more sandboxes
-    #[arg(long, requires = "live")]
+    #[arg(long, requires = "live", conflicts_with = "config")]
     pub(crate) snapshot: bool,
     #[command(flatten)]
     pub(crate) format: Format,

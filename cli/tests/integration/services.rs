@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::process::Output;
+use std::time::Duration;
 
+use sandkit::Filter;
 use sandkit_stand_ins::hosted::{ModalMock, SERVICES};
 use sandkit_stand_ins::plan::Plan;
 use sandkit_stand_ins::proxy::{Fault, Proxy};
@@ -83,7 +85,54 @@ async fn the_live_check_passes_on_modal() {
     let [failed, skipped] = live("modal?lease=9s", &server.variables(), EVERYTHING).await;
     assert!(failed.is_empty());
     assert_eq!(skipped, [PAUSE, FIREWALL]);
-    server.fleet.empty().await;
+    server.client("").await.gc().await.unwrap();
+    assert_eq!(server.fleet.empty().await, (0, 0));
+}
+
+#[tokio::test]
+async fn a_wait_for_the_rate_limit_is_announced() {
+    let server = StandIn::on(cheap_backend()).await;
+    let proxy = Proxy::before(&server.url).await;
+    let refusal = Fault::Answer(429, &[("retry-after", "1")], String::new());
+    proxy.inject("POST /v2/sandboxes", 1, refusal);
+    let output = run(
+        &Machine::new(),
+        &variables(&proxy.url),
+        "run --backend e2b",
+        Some("true"),
+    )
+    .await;
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.success() && stderr.contains("waiting for the service"),
+        "{stderr}"
+    );
+}
+
+#[tokio::test]
+async fn an_interrupted_live_check_leaves_no_snapshot() {
+    let server = ModalMock::start().await;
+    let backend = server.client("").await;
+    let machine = Machine::new();
+    let command = machine.command("doctor --backend modal?lease=9s --live --snapshot", None);
+    let mut command = tokio::process::Command::from(command);
+    let mut doctor = command.envs(server.variables()).kill_on_drop(true).spawn().unwrap();
+    // Once its snapshot is there, the run waits for a second sandbox that the mock does not allow.
+    let await_snapshot = async {
+        while backend.list(Filter::all()).await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        *server.creation_interval.lock().unwrap() = Duration::from_secs(100);
+        while backend.snapshots().await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(200), await_snapshot)
+        .await
+        .unwrap();
+    host(&machine, &format!("kill -INT {}", doctor.id().unwrap()));
+    assert_eq!(doctor.wait().await.unwrap().code(), Some(130));
+    assert_eq!(server.fleet.empty().await, (0, 0));
 }
 
 #[tokio::test]

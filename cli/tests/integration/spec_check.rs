@@ -24,6 +24,7 @@ fn every_refusal_and_caveat_is_listed() {
         ("modal --config spec.toml", 1),
         ("virtual --config spec.toml", 1),
         ("vercel --config small.toml", 0),
+        ("modal --config small.toml --image host --cpus 3", 1),
         ("e2b --config small.toml --json", 0),
         ("vercel?lease=never --config small.toml", 125),
         ("vercel --config absent.toml", 125),
@@ -36,6 +37,14 @@ fn every_refusal_and_caveat_is_listed() {
         format!("$ sandkit doctor --backend {words}\n{text}")
     });
     insta::assert_snapshot!(transcript.join("\n"));
+    for words in [
+        "--memory 1GiB",
+        "--snapshot",
+        "--config small.toml --snapshot",
+        "--config small.toml --live",
+    ] {
+        machine.failure(&format!("doctor {words}"));
+    }
 }
 
 #[test]

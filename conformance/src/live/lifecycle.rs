@@ -9,9 +9,6 @@ use crate::assertions::{ensure, ensure_eq, expect_error};
 use crate::context::{Checked, Stop, fail};
 use crate::workload::{read_until, run_shell, shell_succeeds};
 
-/// A host that does not exist, for an allow-list that lets nothing through.
-pub(super) const UNUSED_HOST: &str = "unused.invalid";
-
 pub(super) const OUTLASTS_ITS_LEASE: Step = Step {
     name: "a_silent_command_outlasts_the_lease",
     needs: &[],
@@ -54,16 +51,20 @@ async fn only_an_allowed_host_is_reached(trial: &Trial) -> Checked {
     }
     // The URL is left out of each reason, since it may hold a token.
     let host = host_of(url).ok_or_else(|| fail("the URL to reach is not of the form https://HOST/PATH"))?;
-    let is_reached = async || {
+    let curl = async || {
         let arguments = ["--silent", "--max-time", "10", "--output", "/dev/null", "--", url];
-        Checked::Ok(sandbox.exec(Command::new("curl").args(arguments)).await?.success())
+        Checked::Ok(sandbox.exec(Command::new("curl").args(arguments)).await?.outcome)
     };
-    ensure(!is_reached().await?, "the host answered while it was not allowed")?;
+    ensure(!curl().await?.success(), "the host answered while it was not allowed")?;
     sandbox.set_network(Network::allow([host])).await?;
-    let was_reached = is_reached().await;
+    let while_allowed = curl().await;
     sandbox.set_network(Network::None).await?;
-    ensure(was_reached?, "the host did not answer while it was allowed")?;
-    ensure(!is_reached().await?, "the host answered after the network was closed")
+    let outcome = while_allowed?;
+    ensure(outcome.success(), format!("the host was allowed, and curl {outcome}"))?;
+    ensure(
+        !curl().await?.success(),
+        "the host answered after the network was closed",
+    )
 }
 
 /// The host's name, without any port, since no service can limit a rule to a port.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sandkit_core::{Backend, ByteSize, Capability, Sandbox};
+use sandkit_support::CleanupGuard;
 
 use crate::Suite;
 use crate::context::{Checked, Context, Stop};
@@ -111,7 +112,8 @@ impl Live {
         self
     }
 
-    /// Tries each assumption in turn, and tells `progress` of each as it ends. Leaves no sandbox, and deletes its snapshot.
+    /// Tries each assumption in turn, and tells `progress` of each as it ends. Leaves no sandbox, and deletes its snapshot,
+    /// even if the future is dropped.
     pub async fn run(&self, mut progress: impl FnMut(&CheckResult)) -> Report {
         let mut results = Vec::new();
         let mut record = |name: &str, outcome: Checked| {
@@ -123,6 +125,9 @@ impl Live {
             Err(stop) => record("a_sandbox_starts", Err(stop)),
             Ok(trial) => {
                 record("a_sandbox_starts", Ok(()));
+                let cx = trial.cx.clone();
+                let clean_up = async move { cx.clean_up().await.map_err(|stop| format!("{stop:?}")) };
+                let clean_up_if_cancelled = CleanupGuard::new("remove the sandbox and its snapshot", clean_up);
                 // This step only waits, for longer than all of the others take.
                 let waiting = trial.attempt(&lifecycle::OUTLASTS_ITS_LEASE);
                 let meanwhile = async {
@@ -136,6 +141,7 @@ impl Live {
                     record(step.name, trial.attempt(step).await);
                 }
                 record("nothing_is_left", trial.cx.clean_up().await);
+                clean_up_if_cancelled.disarm();
             }
         }
         Report::new(self.suite.backend.name(), results)
@@ -151,10 +157,6 @@ impl Live {
         let mut spec = cx.spec();
         if cx.supports(Capability::Lifetime) {
             spec = spec.lifetime(LIFETIME + self.lease());
-        }
-        if cx.supports(Capability::AllowList) && self.url.is_some() {
-            // On some backends, a sandbox that starts with no network can never get one.
-            spec = spec.allow(lifecycle::UNUSED_HOST);
         }
         if let Some(memory) = self.memory {
             spec = spec.memory(memory);

@@ -122,7 +122,10 @@ impl ImageMap {
             return Ok(service_image);
         }
         let message = format!("the service runs its own {noun}s, and none is set for `{image}`");
-        let fix = format!("open `{backend}?{noun}s={image}=NAME`, or set the image to `{default_image}`");
+        let fix = format!(
+            "open `{backend}?{noun}s={image}=NAME`, or `{backend}?{noun}={image}` if that is the {noun}'s own name, \
+             or set the image to `{default_image}`"
+        );
         Err(Error::new(ErrorKind::ImageNotFound, message).with_fix(fix))
     }
 }

@@ -38,7 +38,12 @@ pub fn max_lifetime(settings: &Settings, default_seconds: u64) -> Result<Duratio
 pub fn within_lifetime(spec: Spec, max_lifetime: Duration) -> Result<Spec> {
     match spec.get_lifetime() {
         lifetime if lifetime <= max_lifetime => Ok(spec),
-        _ if spec.sets_lifetime() => Err(past_max_lifetime()),
+        _ if spec.sets_lifetime() => {
+            let limit = humantime::format_duration(max_lifetime);
+            let fix =
+                format!("ask for at most {limit}, or open the backend with `?max_lifetime=TIME` if it allows more");
+            Err(past_max_lifetime().with_fix(fix))
+        }
         _ => Ok(spec.lifetime(max_lifetime)),
     }
 }

@@ -292,3 +292,9 @@ fn checking_a_spec() {
         &["virtual: refuses", "daytona: accepts", "caveat rounded_size"],
     );
 }
+
+#[test]
+fn trying_a_backend_with_a_host_to_reach() {
+    let script = "sandkit doctor --backend bubblewrap --live --reach https://api.example.com/";
+    prints_among_hosts(script, &["ok    only_an_allowed_host_is_reached", " 0 failed"]);
+}
