@@ -28,7 +28,8 @@ const MAX_TIMEOUT_SECONDS: u64 = 3600;
 const CAPABILITIES_HEADER: &str = "sandkit-capabilities";
 
 pub struct E2bLike {
-    gateway_url: String,
+    /// Where the gateway itself listens. It serves the sandboxes' envd too.
+    pub gateway_url: String,
     client: reqwest::Client,
     pub(crate) limiter: Limiter,
     /// How much longer each snapshot takes.

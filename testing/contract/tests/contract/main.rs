@@ -111,7 +111,10 @@ async fn run_in(environment: Environment, mut checks: Command) -> std::io::Resul
         Environment::Host | Environment::KubernetesLab => checks.status().await,
         Environment::E2bMock(backend) => {
             let server = StandIn::with_plan(backend.unwrap_or_else(cheap_backend), Plan::HOBBY.rate_only()).await;
-            let status = checks.envs(sandkit_stand_ins::variables(&server.url)).status().await;
+            checks.envs(sandkit_stand_ins::variables(&server.url));
+            // The proxy imitates only the control plane, and its buffers would hide a stalled reader's backpressure.
+            checks.env("E2B_SANDBOX_URL", &server.behaviour.gateway_url);
+            let status = checks.status().await;
             server.empty().await;
             status
         }

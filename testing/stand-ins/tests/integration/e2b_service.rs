@@ -115,6 +115,22 @@ async fn a_snapshot_that_outlasts_the_lease_leaves_its_source_running() {
 }
 
 #[tokio::test]
+async fn a_snapshot_waits_for_one_that_is_under_way() {
+    let server = StandIn::on(cheap_backend()).await;
+    let backend = client(&server.url, "").await;
+    let source = backend.spawn(Spec::new()).await.unwrap();
+    *server.behaviour.snapshot_delay.lock().unwrap() = Duration::from_secs(3);
+    let later = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        source.snapshot(SnapshotKind::Files).await
+    };
+    let (first, second) = tokio::try_join!(source.snapshot(SnapshotKind::Files), later).unwrap();
+    assert_ne!(first.id, second.id);
+    tokio::try_join!(backend.delete_snapshot(&first.id), backend.delete_snapshot(&second.id)).unwrap();
+    server.empty().await;
+}
+
+#[tokio::test]
 async fn an_older_server_works_and_refuses_only_a_pause() {
     let server = StandIn::on(cheap_backend()).await;
     server.behaviour.is_older_server.store(true, Ordering::Relaxed);
