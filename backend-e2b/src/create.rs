@@ -115,7 +115,7 @@ fn may_have_created(error: &Error) -> bool {
 }
 
 fn is_busy(error: &Error) -> bool {
-    ErrorResponse::source_of(error).is_some_and(|response| response.status == StatusCode::SERVICE_UNAVAILABLE)
+    ErrorResponse::has_status(error, StatusCode::SERVICE_UNAVAILABLE)
 }
 
 /// Returns the id of the sandbox that a request created although it failed with `error`, or else that error.

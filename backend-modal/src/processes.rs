@@ -3,8 +3,8 @@
 //! The router cannot list or kill a process. So a process's id is computed from its tag, and a kill is one more
 //! process, which finds its target by name.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -19,7 +19,7 @@ use sandkit_remote::http::as_unreachable;
 use sandkit_remote::random_name;
 use sandkit_remote::supervised::{ProgramEvent, ProgramRequest};
 use sandkit_remote::vendor::{ProcessApi, StartedProcess};
-use sandkit_support::lock;
+use sandkit_remote::weak_map::WeakMap;
 use sha2::{Digest, Sha256};
 
 use crate::grpc::{CallOptions, uuid_digits};
@@ -32,14 +32,14 @@ const KILL_SCRIPT: &str = include_str!("scripts/kill.pl");
 pub(crate) struct Processes {
     pub(crate) router: Arc<Router>,
     /// A lock for each process that is being written to. Two writes at the same offset would count as one.
-    stdin_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    stdin_locks: WeakMap<tokio::sync::Mutex<()>>,
 }
 
 impl Processes {
     pub(crate) fn new(router: Router) -> Self {
         Self {
             router: Arc::new(router),
-            stdin_locks: Mutex::default(),
+            stdin_locks: WeakMap::default(),
         }
     }
 
@@ -113,14 +113,6 @@ impl Processes {
         self.router.call_with(request, options).await?;
         Ok(())
     }
-
-    fn stdin_lock(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = lock(&self.stdin_locks);
-        locks.retain(|_, stdin_lock| stdin_lock.strong_count() > 0);
-        let stdin_lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(id.into(), Arc::downgrade(&stdin_lock));
-        stdin_lock
-    }
 }
 
 #[async_trait]
@@ -142,7 +134,7 @@ impl ProcessApi for Processes {
     }
 
     async fn write_stdin(&self, id: &str, data: Bytes) -> Result<()> {
-        let stdin_lock = self.stdin_lock(id);
+        let stdin_lock = self.stdin_locks.get_or_create(id, Default::default);
         let _guard = stdin_lock.lock().await;
         match self.write_at_end(id, data).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {

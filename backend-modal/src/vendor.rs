@@ -1,7 +1,6 @@
 //! Modal as a `Vendor`. What the framework calls a VM is a sandbox here, and its labels are tags.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, future};
@@ -12,7 +11,8 @@ use sandkit_modal_protocol::network::{NetworkAccess, NetworkAccessType};
 use sandkit_modal_protocol::sandboxes::{Sandbox, SandboxCreateV2Request};
 use sandkit_remote::snapshots::StoredSnapshot;
 use sandkit_remote::vendor::{FirewallPolicy, Labels, NewVm, ProcessApi, Vendor, Vm, VmSource, VmSummary, expiry_in};
-use sandkit_support::{LogFailure, lock};
+use sandkit_remote::weak_map::WeakMap;
+use sandkit_support::LogFailure;
 
 use crate::control::Control;
 use crate::processes::Processes;
@@ -29,7 +29,7 @@ pub(crate) struct ModalVendor {
     /// Modal's own timeout for each sandbox.
     max_lifetime: Duration,
     /// The clients that sandboxes' handles hold, by the sandbox's id, so that a renewal reuses the router's token.
-    process_clients: Mutex<HashMap<String, Weak<Processes>>>,
+    process_clients: WeakMap<Processes>,
     /// Held while tags are read and written back, since a request replaces all of a sandbox's tags.
     tags_lock: tokio::sync::Mutex<()>,
     clones: OwnClones,
@@ -40,21 +40,15 @@ impl ModalVendor {
         Self {
             control: Arc::new(control),
             max_lifetime,
-            process_clients: Mutex::default(),
+            process_clients: WeakMap::default(),
             tags_lock: tokio::sync::Mutex::default(),
             clones: OwnClones::default(),
         }
     }
 
     fn processes(&self, id: &str) -> Arc<Processes> {
-        let mut clients = lock(&self.process_clients);
-        if let Some(client) = clients.get(id).and_then(Weak::upgrade) {
-            return client;
-        }
-        clients.retain(|_, client| client.strong_count() > 0);
-        let client = Arc::new(Processes::new(Router::new(Arc::clone(&self.control), id.into())));
-        clients.insert(id.into(), Arc::downgrade(&client));
-        client
+        let create = || Processes::new(Router::new(Arc::clone(&self.control), id.into()));
+        self.process_clients.get_or_create(id, create)
     }
 
     async fn image_id_for(&self, app_id: &str, source: &VmSource) -> Result<String> {

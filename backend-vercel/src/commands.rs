@@ -1,8 +1,5 @@
 //! The processes in one session, which Vercel calls commands. Their output comes as text, in lines of JSON.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future};
@@ -14,7 +11,7 @@ use sandkit_remote::http::{
 };
 use sandkit_remote::supervised::{ProgramEvent, ProgramRequest};
 use sandkit_remote::vendor::{ProcessApi, StartedProcess};
-use sandkit_support::lock;
+use sandkit_remote::weak_map::WeakMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -31,7 +28,7 @@ pub(crate) struct Commands {
     api: Api,
     session_id: String,
     /// A lock for each command that is being written to. Of two writes at the same offset, one would be lost.
-    stdin_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    stdin_locks: WeakMap<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +72,7 @@ impl Commands {
         Self {
             api,
             session_id,
-            stdin_locks: Mutex::default(),
+            stdin_locks: WeakMap::default(),
         }
     }
 
@@ -112,14 +109,6 @@ impl Commands {
         let request = api.session_request(Method::POST, &self.session_id, &path).json(body);
         let response = api.send(request, api.long_timeout(), RetryPolicy::Idempotent).await?;
         api.http.read_json(response, api.timeout).await
-    }
-
-    fn stdin_lock(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = lock(&self.stdin_locks);
-        locks.retain(|_, stdin_lock| stdin_lock.strong_count() > 0);
-        let stdin_lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(id.into(), Arc::downgrade(&stdin_lock));
-        stdin_lock
     }
 
     /// How many bytes the command's stdin has had. This is asked before each write, since another client may write too.
@@ -174,7 +163,7 @@ impl ProcessApi for Commands {
 
     /// Each write names its offset, so that Vercel skips the bytes that it already has when the write is retried.
     async fn write_stdin(&self, id: &str, data: Bytes) -> Result<()> {
-        let stdin_lock = self.stdin_lock(id);
+        let stdin_lock = self.stdin_locks.get_or_create(id, Default::default);
         let _stdin_guard = stdin_lock.lock().await;
         if data.is_empty() {
             self.post(id, "stdin", &json!({"close": true})).await?;
@@ -213,7 +202,7 @@ impl ProcessApi for Commands {
 
 /// Vercel answers a write with the status 504 when the command is slow to read its stdin.
 fn is_reader_slow(error: &Error) -> bool {
-    ErrorResponse::source_of(error).is_some_and(|response| response.status == StatusCode::GATEWAY_TIMEOUT)
+    ErrorResponse::has_status(error, StatusCode::GATEWAY_TIMEOUT)
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@
 //! | [`descriptor`] | The stored description from which any client can connect to a sandbox |
 //! | [`http`] | Requests with timeouts, retried only where that is safe |
 //! | [`settings`] | Environment variables and settings that several backends have |
+//! | [`weak_map`] | Values that are shared by key for as long as they are in use |
 //!
 //! # Traits
 //!
@@ -65,6 +66,7 @@ pub mod settings;
 pub mod snapshots;
 pub mod supervised;
 pub mod vendor;
+pub mod weak_map;
 
 use sandkit_core::Result;
 

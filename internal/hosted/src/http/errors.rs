@@ -30,6 +30,11 @@ impl ErrorResponse {
         error.source()?.downcast_ref()
     }
 
+    /// Whether `error` was made from a response with this `status`.
+    pub fn has_status(error: &Error, status: StatusCode) -> bool {
+        Self::source_of(error).is_some_and(|response| response.status == status)
+    }
+
     /// An error of the given kind that quotes this response, and has it as its source.
     pub fn to_error(&self, kind: ErrorKind) -> Error {
         let message = format!("the service answered {}: {}", self.status, self.message);
