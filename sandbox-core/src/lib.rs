@@ -100,6 +100,7 @@ mod info;
 #[doc(hidden)]
 pub mod internal;
 mod listing;
+pub mod middleware;
 mod migrate;
 mod network;
 mod outcome;
@@ -158,7 +159,7 @@ pub use record::Records;
 pub use registry::Registry;
 pub use sandbox::Sandbox;
 pub use secret::Secret;
-pub use session::Session;
+pub use session::*;
 pub use shell::Shell;
 pub use snapshot::{Snapshot, SnapshotId, SnapshotInfo, SnapshotKind};
 pub use spec::{Limits, Mount, Spec, Tmpfs};

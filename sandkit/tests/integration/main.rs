@@ -5,9 +5,12 @@
 mod examples;
 mod interpreter;
 mod leaks;
+mod library;
+mod middleware;
 mod quota;
 mod readme;
 mod registry;
+mod sessions;
 mod tools;
 mod workspace_changes;
 mod workspace_model;

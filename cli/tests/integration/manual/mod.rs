@@ -2,8 +2,15 @@
 //!
 //! No registry is reached, so the test image stands in for `python:3.12`.
 
+mod cli;
 mod commands;
 mod examples;
+mod fake;
+mod guide;
+mod history;
+mod library;
+mod reference;
+mod sessions;
 mod settings;
 
 use std::path::Path;
@@ -108,12 +115,11 @@ fn essence(rust: &str) -> String {
 /// A test has an example as its own code, and names any other block by its opening.
 #[test]
 fn no_block_is_without_a_test() {
-    let rust = essence(
-        &(read("cli/tests/integration/manual/examples.rs") + &read("testing/own-backend/tests/own_backend.rs")),
-    );
-    let sources = ["commands", "settings"]
-        .map(|name| read(&format!("cli/tests/integration/manual/{name}.rs")))
-        .concat();
+    let files = Path::new(ROOT).join("cli/tests/integration/manual").read_dir().unwrap();
+    let sources: String = files
+        .map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap())
+        .collect();
+    let rust = essence(&(read("testing/own-backend/tests/own_backend.rs") + &sources));
     let quoted = sources
         .split("block(")
         .skip(1)

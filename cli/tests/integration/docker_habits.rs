@@ -1,0 +1,1 @@
+//! What users of Docker's command line expect: names, id prefixes, variables, `exec -d`, `rm --all` and `df`.

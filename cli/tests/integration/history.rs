@@ -1,0 +1,1 @@
+//! `sandkit log`: the list, its filters, deletion and the HTML page.

@@ -1,0 +1,1 @@
+//! The reference's tables, compared with the code.

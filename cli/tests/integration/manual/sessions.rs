@@ -1,0 +1,1 @@
+//! The blocks of the pages on sessions and middleware.

@@ -1,0 +1,1 @@
+//! Middleware: one closure that sees each command and file call.

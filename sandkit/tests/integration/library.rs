@@ -1,0 +1,1 @@
+//! Serde, `check`, lines, typed settings and ignore rules.

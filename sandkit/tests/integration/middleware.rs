@@ -1,0 +1,1 @@
+//! Middleware on real backends.
