@@ -89,7 +89,8 @@ impl Backend {
     }
 
     /// Returns this backend with `wrapper` around its driver. For `auto`, the wrapper goes around each driver that may
-    /// be picked.
+    /// be picked. To wrap each sandbox's driver, use [`wrap_sandboxes`](Self::wrap_sandboxes), which also holds at
+    /// [`connect`](Self::connect) and [`start`](Self::start).
     #[must_use]
     pub fn wrapped(
         &self,
@@ -214,6 +215,14 @@ impl Backend {
 
     /// Connects to a running or stopped sandbox, from any process. The handle does not keep the sandbox alive.
     ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(backend: Backend, saved_id: &str) -> Result<()> {
+    /// let sandbox = backend.connect(&saved_id.parse()?).await?;
+    /// println!("{}", sandbox.files().read_text("report.md").await?);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Gone`](crate::ErrorKind::Gone) if the sandbox has ended or is unknown, which [`Error::end_cause`] tells apart,
@@ -237,6 +246,10 @@ impl Backend {
     }
 
     /// Lists the running and the stopped sandboxes that match `filter`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Labels`].
     pub async fn list(&self, filter: Filter) -> Result<Vec<SandboxInfo>> {
         self.list_stream(filter).try_collect().await
     }
@@ -259,6 +272,10 @@ impl Backend {
     }
 
     /// Removes the remains of sandboxes whose owners have died, and nothing else.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Labels`].
     pub async fn gc(&self) -> Result<GcReport> {
         let collect = |driver: SharedDriver| async move { driver.gc(GcRequest::new()).await };
         let reports = self.for_each_driver("gc", Capability::Labels, collect).await?;
@@ -268,6 +285,10 @@ impl Backend {
     }
 
     /// Lists the snapshots that this backend has taken, oldest first.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::FilesSnapshot`].
     pub async fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
         let list = |driver: SharedDriver| async move {
             driver
@@ -443,7 +464,7 @@ impl Filter {
 }
 
 /// What [`Backend::gc`] did.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct GcReport {
     /// The sandboxes whose remains were removed.

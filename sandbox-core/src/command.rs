@@ -1,10 +1,13 @@
 //! Describes a command, and turns it into a driver's request.
 
+mod inspect;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub(crate) use inspect::join_words;
 
 use crate::driver::{ExecMode, ExecRequest, Stdin};
 use crate::redact::{Redacted, VariableNames};
@@ -41,7 +44,7 @@ pub struct Command {
     stdin: Stdin,
     timeout: Timeout,
     terminal: Option<TerminalSize>,
-    output_cap: Option<ByteSize>,
+    pub(crate) output_cap: Option<ByteSize>,
 }
 
 #[derive(Clone)]
@@ -128,6 +131,20 @@ impl Command {
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.env.insert(name.into(), value.into());
         self
+    }
+
+    /// Sets several environment variables, as [`env`](Self::env) does.
+    ///
+    /// ```
+    /// # use sandkit_core::Command;
+    /// let tests = Command::shell("make test").envs([("CI", "1"), ("TZ", "UTC")]);
+    /// assert_eq!(tests.get_env()["TZ"], "UTC");
+    /// ```
+    #[must_use]
+    pub fn envs(self, variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
+        variables
+            .into_iter()
+            .fold(self, |command, (name, value)| command.env(name, value))
     }
 
     /// Runs as another user: a name or a uid, with an optional `:GROUP`.
@@ -267,7 +284,7 @@ impl fmt::Debug for Command {
 }
 
 /// Prefixes `line` with a `set --` of `args`. No newline is added, so the shell's line numbers stay right.
-pub(crate) fn with_positional_parameters(line: Vec<u8>, args: &[Vec<u8>]) -> Vec<u8> {
+fn with_positional_parameters(line: Vec<u8>, args: &[Vec<u8>]) -> Vec<u8> {
     if args.is_empty() {
         return line;
     }

@@ -45,6 +45,15 @@ impl Sandbox {
     /// Starts a sandbox on `backend` with this sandbox's files, settings and labels, but without its processes and
     /// mounts. This sandbox is left running, whatever happens.
     ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox, docker: Backend) -> Result<()> {
+    /// let moved = sandbox.migrate(&docker).await?.sandbox;
+    /// sandbox.teardown().await?;
+    /// moved.exec(Command::shell("make test")).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) unless both backends have

@@ -5,16 +5,20 @@ use std::sync::Arc;
 
 use crate::candidates::{Candidates, open_driver};
 use crate::driver::{BackendFactory, CheckRequest, Description, Settings};
-use crate::{Backend, Error, ErrorKind, Result, Spec, SpecReport};
+use crate::{Backend, Error, ErrorKind, Result, Sandbox, SandboxId, Spec, SpecReport};
 
 const AUTO: &str = "auto";
 const VIRTUAL: &str = "virtual";
 const USE_VIRTUAL_FIX: &str = "use the backend `virtual`, which needs nothing installed but runs no native programs";
 
+type BackendWrapper = Arc<dyn Fn(Backend) -> Backend + Send + Sync>;
+
 /// The backends that can be opened by name.
 #[derive(Clone, Default)]
 pub struct Registry {
     factories: Vec<Arc<dyn BackendFactory>>,
+    /// Innermost first.
+    wrappers: Vec<BackendWrapper>,
 }
 
 impl Registry {
@@ -49,6 +53,20 @@ impl Registry {
         Ok(())
     }
 
+    /// Passes every backend that this registry opens from now on through `wrapper`, so that middleware, records or a
+    /// quota hold wherever a backend is opened. A later wrapper goes around the earlier ones.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(mut registry: Registry, records: Records, id: SandboxId) -> Result<()> {
+    /// registry.wrap_backends(move |backend| backend.with_records(&records));
+    /// let recorded = registry.connect(&id).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn wrap_backends(&mut self, wrapper: impl Fn(Backend) -> Backend + Send + Sync + 'static) {
+        self.wrappers.push(Arc::new(wrapper));
+    }
+
     /// The registered names, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.factories.iter().map(|factory| factory.name())
@@ -69,6 +87,20 @@ impl Registry {
     /// [`InvalidInput`](ErrorKind::InvalidInput) for an unknown name or setting, and
     /// [`Unavailable`](ErrorKind::Unavailable), with the fix, if the backend's runtime is missing.
     pub async fn open(&self, backend: &str) -> Result<Backend> {
+        let backend = self.open_unwrapped(backend).await?;
+        Ok(self.wrappers.iter().fold(backend, |backend, wrapper| wrapper(backend)))
+    }
+
+    /// Connects to the sandbox `id`, on the backend that the id names, with that backend's default settings.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`open`](Self::open) and of [`Backend::connect`].
+    pub async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
+        self.open(id.backend()).await?.connect(id).await
+    }
+
+    async fn open_unwrapped(&self, backend: &str) -> Result<Backend> {
         let (name, query) = split_query(backend);
         if name == AUTO {
             parse_settings(name, query, &[])?;

@@ -59,7 +59,7 @@ impl Backend {
                     if is_image_inherited {
                         check_host_image_matches(sandbox.initial_info(), &archive.image_id)?;
                     }
-                    restore_folders(&sandbox, archive.files, &folders, flatten_owners).await?;
+                    restore_folders(&sandbox.internal(), archive.files, &folders, flatten_owners).await?;
                     run_after_restore_hook(&sandbox).await
                 };
                 TeardownGuard::new(sandbox.clone()).keep_after(remaining_steps).await

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 use sandkit_support::lock;
 use tracing::Instrument;
 
+use crate::driver::internal_calls::InternalCalls;
+use crate::driver::watchdog::Watchdog;
 use crate::driver::{
     ExecMode, ExecRequest, Execution, ExtendRequest, InfoRequest, Opened, PauseRequest, ProcessesRequest,
     ResumeRequest, SandboxDriver, TeardownRequest,
@@ -13,12 +15,9 @@ use crate::driver::{
 use crate::events::{StartFailureExplainer, log_outcome};
 use crate::listing::collect_bounded;
 use crate::{
-    Backend, Capabilities, Capability, Command, Error, ErrorKind, Events, Files, GuestPath, Output, Process, ProcessId,
-    ProcessInfo, Result, SandboxId, SandboxInfo, Secret, Session, Shell, capture,
+    Backend, ByteSize, Capabilities, Capability, Command, Events, Files, GuestPath, Output, Process, ProcessId,
+    ProcessInfo, Result, SandboxId, SandboxInfo, Secret, capture,
 };
-
-/// How long after a command's timeout the sandbox may take to report that the command timed out.
-const TIMEOUT_GRACE: Duration = Duration::from_secs(30);
 
 /// A handle on a running sandbox. Clones of the handle refer to the same sandbox.
 ///
@@ -87,7 +86,7 @@ impl Sandbox {
     ///
     /// # Errors
     ///
-    /// [`Gone`](ErrorKind::Gone) once the sandbox has ended.
+    /// [`Gone`](crate::ErrorKind::Gone) once the sandbox has ended.
     pub async fn info(&self) -> Result<SandboxInfo> {
         self.call("info", self.driver().info(InfoRequest::new())).await
     }
@@ -109,27 +108,22 @@ impl Sandbox {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) or [`LimitExceeded`](ErrorKind::LimitExceeded) for a malformed or
-    /// oversized command, and [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) if the command's exit never arrives.
-    /// [`Unsupported`](ErrorKind::Unsupported) for an option that needs a capability which the backend lacks.
-    /// [`Gone`](ErrorKind::Gone) or [`Paused`](ErrorKind::Paused) if the sandbox is not running.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) or [`LimitExceeded`](crate::ErrorKind::LimitExceeded) for a malformed or
+    /// oversized command, and [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) if the command's exit never arrives.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for an option that needs a capability which the backend lacks.
+    /// [`Gone`](crate::ErrorKind::Gone) or [`Paused`](crate::ErrorKind::Paused) if the sandbox is not running.
     pub async fn exec(&self, command: Command) -> Result<Output> {
         self.call("exec", async {
             let cap = command.effective_output_cap();
-            let request = command.into_request(self, ExecMode::Collect)?;
-            let time_limit = request
-                .timeout
-                .map_or(Duration::MAX, |limit| limit.saturating_add(TIMEOUT_GRACE));
-            let collected = async { capture::collect(self.send_command(request).await?.events, cap).await };
-            tokio::time::timeout(time_limit, collected).await.unwrap_or_else(|_| {
-                Err(Error::new(
-                    ErrorKind::OutcomeUnknown,
-                    "the sandbox did not end the command at its timeout",
-                )
-                .with_fix("tear the sandbox down"))
-            })
+            self.collect_output(command.into_request(self, ExecMode::Collect)?, cap)
+                .await
         })
         .await
+    }
+
+    pub(crate) async fn collect_output(&self, request: ExecRequest, cap: ByteSize) -> Result<Output> {
+        let collect = |request| async move { capture::collect(self.send_command(request).await?.events, cap).await };
+        Watchdog::guard(request, collect).await
     }
 
     /// Like [`exec`](Self::exec), but returns all the output as it comes, and a handle for input and signals. Dropping
@@ -167,9 +161,17 @@ impl Sandbox {
     /// The exception is a client that disconnects while [`Command::stdin`] is still being sent: the command is killed
     /// rather than given half of its input.
     ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let server = sandbox.start(Command::shell("python3 -m http.server 8000")).await?;
+    /// server.wait_ready(Ready::port(8000)).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) without [`Capability::Processes`], and otherwise the same as for
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Processes`], and otherwise the same as for
     /// [`exec`](Self::exec).
     pub async fn start(&self, command: Command) -> Result<Process> {
         self.call("start", async {
@@ -203,6 +205,10 @@ impl Sandbox {
     }
 
     /// Lists the running commands, and the last 64 commands from [`start`](Self::start) that have ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Attach`].
     pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
         self.call("processes", async {
             self.capabilities().require(Capability::Attach, "`processes`")?;
@@ -213,19 +219,9 @@ impl Sandbox {
     }
 
     /// Returns a handle on a command that any client started. If there is no such command, the handle's calls fail as
-    /// [`NotFound`](ErrorKind::NotFound).
+    /// [`NotFound`](crate::ErrorKind::NotFound).
     pub fn process(&self, id: ProcessId) -> Process {
         Process::new(self.clone(), id, None, None)
-    }
-
-    /// Opens a [`Session`], which keeps the shell's folder and variables between commands.
-    pub async fn session(&self) -> Result<Session> {
-        self.session_with(self.0.initial_info.shell.clone()).await
-    }
-
-    /// Opens a [`Session`] in `shell`, in place of the sandbox's shell.
-    pub async fn session_with(&self, shell: Shell) -> Result<Session> {
-        self.call("session", Session::open(self.clone(), shell)).await
     }
 
     /// Returns a handle for reading, writing and copying the sandbox's files.
@@ -234,6 +230,11 @@ impl Sandbox {
     }
 
     /// Makes the sandbox last at least `remaining` from now, and returns when it will end.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Lifetime`], and
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) past the backend's longest lifetime.
     pub async fn extend_lifetime(&self, remaining: Duration) -> Result<SystemTime> {
         self.call("extend_lifetime", async {
             self.capabilities().require(Capability::Lifetime, "`extend_lifetime`")?;
@@ -243,8 +244,12 @@ impl Sandbox {
         .await
     }
 
-    /// Freezes the sandbox's processes. Calls on its commands and files then fail as [`Paused`](ErrorKind::Paused), and
+    /// Freezes the sandbox's processes. Calls on its commands and files then fail as [`Paused`](crate::ErrorKind::Paused), and
     /// calls in flight wait. Timeouts and the lifetime keep running.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Pause`].
     pub async fn pause(&self) -> Result<()> {
         self.call("pause", async {
             self.capabilities().require(Capability::Pause, "`pause`")?;
@@ -263,6 +268,11 @@ impl Sandbox {
     }
 
     /// Ends every process, and removes everything that the sandbox had. A sandbox that has already ended is a success.
+    ///
+    /// # Errors
+    ///
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) if the runtime or the service does not answer. The call is safe to
+    /// repeat.
     pub async fn teardown(&self) -> Result<()> {
         let started = Instant::now();
         self.call("teardown", self.driver().teardown(TeardownRequest::new()))
@@ -275,8 +285,16 @@ impl Sandbox {
         &*self.0.driver
     }
 
-    pub(crate) fn backend(&self) -> &Backend {
+    /// The backend that the sandbox came from, with its middleware, records and quotas. For `auto`, this is the backend
+    /// that was picked.
+    pub fn backend(&self) -> &Backend {
         &self.0.backend
+    }
+
+    /// A handle whose commands and file calls are marked as sandkit's own, so that middleware lets them pass.
+    pub(crate) fn internal(&self) -> Self {
+        let driver = Arc::new(InternalCalls(Arc::clone(&self.0.driver)));
+        Self::new(Opened::new(driver, self.initial_info().clone()), self.backend().clone())
     }
 
     pub(crate) fn supplied_secrets(&self) -> MutexGuard<'_, Vec<Secret>> {

@@ -45,6 +45,9 @@ pub(crate) fn explain_error(error: &Error) -> String {
         ErrorKind::Gone => "nothing more can be done in this sandbox; tell the user, who can start a new one",
         ErrorKind::Stopped => "the sandbox is stopped; tell the user",
         ErrorKind::Paused => "the operator has paused the sandbox; wait, or tell the user",
+        _ if error.denial().is_some() => {
+            "the operator does not allow this; do not work around the rule, and tell the user"
+        }
         _ if tool_fix.is_some() => tool_fix.unwrap_or_default(),
         ErrorKind::NotFound | ErrorKind::NotAFolder => "check the path with `list_files`",
         ErrorKind::IsAFolder => "name a file in it; `list_files` shows them",

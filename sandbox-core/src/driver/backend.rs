@@ -72,6 +72,10 @@ pub trait BackendDriver: Send + Sync + 'static {
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened>;
 
     /// For a wrapper, the backend to which the defaults forward.
+    ///
+    /// A sandbox's driver comes from `spawn`, `connect` or `start`, so a wrapper that wraps the driver must override all
+    /// three. [`Backend::wrap_sandboxes`](crate::Backend::wrap_sandboxes) does that. The defaults of `connect` and
+    /// `start` log a warning when they forward.
     fn inner(&self) -> Option<&dyn BackendDriver> {
         None
     }
@@ -86,15 +90,16 @@ pub trait BackendDriver: Send + Sync + 'static {
 
     /// Opens a running or stopped sandbox, or fails as [`Gone`](crate::ErrorKind::Gone).
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        self.inner()
-            .ok_or_else(|| unsupported("connect"))?
-            .connect(request)
-            .await
+        let inner = self.inner().ok_or_else(|| unsupported("connect"))?;
+        warn_of_unwrapped_sandbox::<Self>("connect");
+        inner.connect(request).await
     }
 
     /// Starts a stopped sandbox again. A sandbox that runs is opened as by `connect`.
     async fn start(&self, request: StartRequest) -> Result<Opened> {
-        self.inner().ok_or_else(|| unsupported("start"))?.start(request).await
+        let inner = self.inner().ok_or_else(|| unsupported("start"))?;
+        warn_of_unwrapped_sandbox::<Self>("start");
+        inner.start(request).await
     }
 
     /// Lists the running and the stopped sandboxes. The filter is only a hint, because the handle applies it too.
@@ -177,6 +182,15 @@ pub trait BackendDriver: Send + Sync + 'static {
             .delete_snapshot(request)
             .await
     }
+}
+
+/// A wrapper that overrides only `spawn` may hold a rule, which the sandbox from `method` would silently lack.
+fn warn_of_unwrapped_sandbox<Wrapper: ?Sized>(method: &str) {
+    tracing::warn!(
+        wrapper = std::any::type_name::<Wrapper>(),
+        method,
+        "the wrapper does not see this sandbox's calls: override the method, or use `Backend::wrap_sandboxes`"
+    );
 }
 
 /// What a backend is, and can do on this host.

@@ -1,11 +1,15 @@
 //! Requests and replies about commands.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::SessionCall;
+use super::watchdog::Watchdog;
+use crate::command::join_words;
 use crate::redact::Redacted;
 use crate::{Event, GuestPath, ProcessId, Signal, Streamed, TerminalSize};
 
@@ -34,7 +38,15 @@ extensible! {
         /// Set if the command is the entry point. Its id must then be [`ProcessId::entrypoint`], and the sandbox must
         /// never forget its log or its exit.
         entrypoint: Option<EntrypointOptions>,
-    };
+        /// Set if a session runs the command. `argv` and `shell_line` then hold a script, which loads the session's
+        /// state, runs the caller's line and saves the state.
+        session: Option<SessionCall>,
+        /// Whether sandkit runs the command for its own purposes, as when a pool warms a sandbox up.
+        is_internal: bool,
+    } [
+        /// Fails an `exec` whose exit is long overdue.
+        watchdog: Watchdog,
+    ];
 
     /// How to run an entry point.
     EntrypointOptions(
@@ -78,6 +90,18 @@ extensible! {
 
     /// Asks for the commands that run or ran.
     ProcessesRequest();
+}
+
+impl ExecRequest {
+    /// The command as its caller wrote it: a session's line, a shell line, or else the program and its arguments,
+    /// quoted where a shell would need it. Bytes that are not UTF-8 become U+FFFD.
+    pub fn line(&self) -> Cow<'_, str> {
+        match (&self.session, &self.shell_line) {
+            (Some(call), _) => String::from_utf8_lossy(call.line()),
+            (None, Some(line)) => String::from_utf8_lossy(line),
+            (None, None) => String::from_utf8_lossy(&join_words(&self.argv)).into_owned().into(),
+        }
+    }
 }
 
 /// Which call asked for a command.

@@ -15,6 +15,8 @@ pub struct Location {
     pub path: GuestPath,
     /// The user whose permissions apply, if not the sandbox's user.
     pub user: Option<String>,
+    /// Whether the call is part of sandkit's own work, such as keeping a session's state. Middleware skips such calls.
+    pub is_internal: bool,
     /// Whether sandkit reads the path for its own purposes, as for a save. A record leaves such calls out.
     pub(crate) is_bookkeeping: bool,
 }
@@ -25,6 +27,7 @@ impl Location {
         Self {
             path,
             user,
+            is_internal: false,
             is_bookkeeping: false,
         }
     }

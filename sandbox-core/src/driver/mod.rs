@@ -8,28 +8,35 @@
 //! arrives whose [`Capability`](crate::Capability) the backend did not declare.
 //!
 //! A wrapper returns the driver that it wraps from `inner`. Every method that the wrapper does not override then
-//! forwards to that driver, including the methods that later releases add.
+//! forwards to that driver, including the methods that later releases add. To wrap each sandbox's
+//! driver, use [`Backend::wrap_sandboxes`](crate::Backend::wrap_sandboxes).
 
 /// Declares requests and replies that can gain fields. `new` takes the fields in parentheses, and gives the fields in
-/// braces their defaults.
+/// braces their defaults. The fields in brackets get their defaults too, and are private to this crate.
 macro_rules! extensible {
     ($(
         $(#[$meta:meta])*
         $name:ident($($(#[$required_meta:meta])* $required:ident: $required_type:ty),* $(,)?)
-        $({ $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty),* $(,)? })?;
+        $({ $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty),* $(,)? })?
+        $([ $($(#[$private_meta:meta])* $private:ident: $private_type:ty),* $(,)? ])?;
     )+) => {$(
         $(#[$meta])*
         #[non_exhaustive]
         pub struct $name {
             $($(#[$required_meta])* pub $required: $required_type,)*
             $($($(#[$optional_meta])* pub $optional: $optional_type,)*)?
+            $($($(#[$private_meta])* pub(crate) $private: $private_type,)*)?
         }
 
         impl $name {
             /// Sets the required fields, and leaves any others at their defaults.
             #[allow(clippy::new_without_default, reason = "`Default` would be one more promise")]
             pub fn new($($required: $required_type),*) -> Self {
-                Self { $($required,)* $($($optional: Default::default(),)*)? }
+                Self {
+                    $($required,)*
+                    $($($optional: Default::default(),)*)?
+                    $($($private: Default::default(),)*)?
+                }
             }
         }
 
@@ -46,9 +53,12 @@ mod backend;
 mod commands;
 mod egress;
 mod files;
+pub(crate) mod internal_calls;
 mod sandbox;
 pub(crate) mod scan;
 mod snapshots;
+pub(crate) mod watchdog;
+mod wrap_sandboxes;
 
 pub use async_trait::async_trait;
 pub use backend::{
@@ -75,6 +85,7 @@ pub use snapshots::{
 };
 
 pub use crate::images::Reporter;
+pub use crate::session::call::SessionCall;
 use crate::{Error, ErrorKind, Streamed};
 
 extensible! {

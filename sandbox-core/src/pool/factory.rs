@@ -88,7 +88,7 @@ impl SandboxFactory {
             preparation(sandbox.clone()).await?;
         }
         if self.options.check.is_none() {
-            warm_up(sandbox).await;
+            warm_up(&sandbox.internal()).await;
         }
         self.check_health(sandbox).await
     }
@@ -142,7 +142,7 @@ async fn warm_up(sandbox: &Sandbox) {
 
 /// Checks that the sandbox still answers.
 pub(super) async fn ping(sandbox: &Sandbox) -> Result<()> {
-    match timeout(PING_TIMEOUT, sandbox.files().stat("/")).await {
+    match timeout(PING_TIMEOUT, sandbox.internal().files().stat("/")).await {
         Ok(reply) => reply.map(drop),
         Err(_) => Err(Error::new(ErrorKind::Unreachable, "the sandbox does not answer")),
     }

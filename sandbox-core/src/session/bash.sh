@@ -57,6 +57,7 @@ __sandkit_dump() {
   # Functions load before variables, since POSIXLY_CORRECT would forbid some of their names.
   unset -f __sandkit_list_variables __sandkit_unset_exported __sandkit_change_options
   unset -f __sandkit_dump __sandkit_is_saved __sandkit_save
+  unset -f __sandkit_collect __sandkit_note_loaded __sandkit_replace
   declare -f
   for __sandkit_name in "${__sandkit_names[@]}"; do
     case $__sandkit_name in

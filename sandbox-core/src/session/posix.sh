@@ -12,12 +12,12 @@ __sandkit_unset_variable() {
 # Without a fork, the only way to read `export -p` is to source it, under an alias that turns each `export` into an unset.
 # `1<>` opens the file without truncating it, because ext4 flushes a truncated file. `return` ends the new content.
 __sandkit_unset_exported() {
-  if { export -p && echo return; } 2>/dev/null 1<>"$__sandkit/exported"; then
+  if [ -z "${__sandkit_call-}" ] && { export -p && echo return; } 2>/dev/null 1<>"$__sandkit/exported"; then
     alias export=__sandkit_unset_variable
     . "$__sandkit/exported"
     unalias export
   else
-    # The disk may be full, and the line that frees it must still run.
+    # Another call may be using the file. Or the disk is full, and the line that frees it must still run.
     alias export=__sandkit_unset_variable
     eval "$(\export -p)"
     unalias export
@@ -26,7 +26,7 @@ __sandkit_unset_exported() {
 
 # Takes the value that `$-` had at the end of the line.
 __sandkit_dump() {
-  unset __sandkit_options
+  unset __sandkit_options __sandkit_call __sandkit_loaded __sandkit_status __sandkit_flag
   command echo __sandkit_unset_exported
   set
   export -p
