@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Error, ErrorKind, Result};
 
 macro_rules! capabilities {
     ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
         /// A feature that not every backend has. Using an absent one fails as [`Unsupported`](ErrorKind::Unsupported).
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum Capability {
-            $($(#[$doc])+ $variant,)+
+            $($(#[$doc])+ #[serde(rename = $name)] $variant,)+
         }
 
         impl Capability {
@@ -126,7 +126,23 @@ impl fmt::Display for Capability {
     }
 }
 
-/// The capabilities that a backend has on this host.
+/// Reads a capability's [name](Capability::name), in any case, and with `-` or `_` between its words.
+impl FromStr for Capability {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let wanted = text.trim().to_lowercase().replace('-', "_");
+        Self::all()
+            .find(|capability| capability.name() == wanted)
+            .ok_or_else(|| {
+                let names = Vec::from_iter(Self::all().map(Self::name));
+                Error::invalid(format!("`{text}` is not a capability"))
+                    .with_fix(format!("use one of {}", names.join(", ")))
+            })
+    }
+}
+
+/// The capabilities that a backend has on this host. serde writes the names of those that are present.
 #[derive(Debug, Clone, Default)]
 pub struct Capabilities(BTreeMap<Capability, Support>);
 
@@ -190,6 +206,18 @@ impl Capabilities {
 impl FromIterator<Capability> for Capabilities {
     fn from_iter<I: IntoIterator<Item = Capability>>(capabilities: I) -> Self {
         capabilities.into_iter().fold(Self::default(), Self::with)
+    }
+}
+
+impl Serialize for Capabilities {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter())
+    }
+}
+
+impl<'de> Deserialize<'de> for Capabilities {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::<Capability>::deserialize(deserializer).map(Self::from_iter)
     }
 }
 

@@ -33,6 +33,12 @@ pub(crate) async fn collect(mut events: impl Stream<Item = Result<Event>> + Unpi
     Err(crate::events::missing_exit_error())
 }
 
+/// A collected stream before and after the place where `dropped` bytes are missing. With no gap, the first part is
+/// empty.
+pub(crate) fn split_at_gap(bytes: &[u8], dropped: u64) -> (&[u8], &[u8]) {
+    bytes.split_at(if dropped == 0 { 0 } else { bytes.len() / 2 })
+}
+
 /// Keeps the start and the end of a stream, and counts the bytes dropped between them.
 struct HeadAndTail {
     head: Vec<u8>,

@@ -48,7 +48,7 @@ pub enum DifferenceKind {
 }
 
 /// One line of [`Sandbox::diff`].
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Difference {
     /// How the path differs.

@@ -1,14 +1,19 @@
 //! The one error type.
 
-use std::{fmt, io};
+use std::borrow::Cow;
+use std::{fmt, io, str::FromStr};
 
-use crate::GuestPath;
+use serde::de::value::StrDeserializer;
+use serde::{Deserialize, Serialize};
+
+use crate::{GuestPath, Output};
 
 /// The result of any sandkit call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for a program to match on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument or option is malformed, whatever the backend.
@@ -82,10 +87,72 @@ pub enum ErrorKind {
     Stopped,
     /// A command in a Dockerfile failed. The message has the line, and the end of the command's output.
     BuildFailed,
+    /// [`Output::check`] found that a command failed. [`Error::output`] has the command's output.
+    CommandFailed,
+}
+
+impl ErrorKind {
+    /// The kind's stable name, such as `not_found`. serde, `Display` and `FromStr` use it too.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::InvalidInput => "invalid_input",
+            Self::Unsupported => "unsupported",
+            Self::Unavailable => "unavailable",
+            Self::ImageNotFound => "image_not_found",
+            Self::InvalidImage => "invalid_image",
+            Self::ImageMismatch => "image_mismatch",
+            Self::InvalidData => "invalid_data",
+            Self::HookFailed => "hook_failed",
+            Self::Unauthorized => "unauthorized",
+            Self::Gone => "gone",
+            Self::Paused => "paused",
+            Self::Unreachable => "unreachable",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::Protocol => "protocol",
+            Self::NotFound => "not_found",
+            Self::AlreadyExists => "already_exists",
+            Self::PermissionDenied => "permission_denied",
+            Self::NotAFolder => "not_a_folder",
+            Self::IsAFolder => "is_a_folder",
+            Self::FolderNotEmpty => "folder_not_empty",
+            Self::ReadOnly => "read_only",
+            Self::StorageFull => "storage_full",
+            Self::StdinClosed => "stdin_closed",
+            Self::PortClosed => "port_closed",
+            Self::NotReady => "not_ready",
+            Self::QuotaExceeded => "quota_exceeded",
+            Self::Unschedulable => "unschedulable",
+            Self::RateLimited => "rate_limited",
+            Self::OutputLost => "output_lost",
+            Self::InUse => "in_use",
+            Self::Conflict => "conflict",
+            Self::LimitExceeded => "limit_exceeded",
+            Self::Other => "other",
+            Self::Stopped => "stopped",
+            Self::BuildFailed => "build_failed",
+            Self::CommandFailed => "command_failed",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for ErrorKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::deserialize(StrDeserializer::<serde::de::value::Error>::new(name.trim()))
+            .map_err(|_| Error::invalid(format!("`{name}` is not a kind of error")))
+    }
 }
 
 /// Why a sandbox is [`Gone`](ErrorKind::Gone).
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum EndCause {
     /// A client or an operator ended the sandbox.
@@ -124,7 +191,7 @@ impl From<io::ErrorKind> for ErrorKind {
 
 /// A failure of sandkit or of the sandbox. A command that fails is an [`Outcome`](crate::Outcome).
 ///
-/// `Display` gives the backend, the operation, the cause and the fix.
+/// `Display` gives the backend, the operation, the cause and the fix. serde writes every part but the `source`.
 ///
 /// ```
 /// # use sandkit_core::*;
@@ -136,17 +203,23 @@ impl From<io::ErrorKind> for ErrorKind {
 /// }
 /// # Ok(()) }
 /// ```
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Error(Box<Details>);
 
+#[derive(Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     message: String,
     backend: Option<String>,
-    operation: Option<&'static str>,
+    operation: Option<Cow<'static, str>>,
     path: Option<GuestPath>,
     fix: Option<String>,
     retry_safe: bool,
     end_cause: Option<EndCause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<Output>,
+    #[serde(skip)]
     source: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -162,6 +235,7 @@ impl Error {
             fix: None,
             retry_safe: kind == ErrorKind::Unreachable,
             end_cause: None,
+            output: None,
             source: None,
         }))
     }
@@ -222,9 +296,15 @@ impl Error {
 
     /// Names the backend and the operation. The innermost caller knows the backend, so the first name stays. The
     /// outermost call is the one that the user made, so the last operation stays.
-    pub(crate) fn during(mut self, backend: &str, operation: &'static str) -> Self {
+    #[must_use]
+    pub fn during(mut self, backend: &str, operation: &'static str) -> Self {
         self.0.backend.get_or_insert_with(|| backend.to_owned());
-        self.0.operation = Some(operation);
+        self.0.operation = Some(operation.into());
+        self
+    }
+
+    pub(crate) fn with_output(mut self, output: Output) -> Self {
+        self.0.output = Some(output);
         self
     }
 
@@ -235,6 +315,7 @@ impl Error {
             ErrorKind::HookFailed => "the `after_restore` hook failed",
             ErrorKind::NotReady => "a readiness check failed",
             ErrorKind::BuildFailed => "a step of a build failed",
+            ErrorKind::CommandFailed => "a command failed",
             _ => self.message(),
         }
     }
@@ -256,7 +337,7 @@ impl Error {
 
     /// The call that failed, such as `spawn` or `read`.
     pub fn operation(&self) -> Option<&str> {
-        self.0.operation
+        self.0.operation.as_deref()
     }
 
     /// The guest path concerned.
@@ -277,6 +358,16 @@ impl Error {
     /// Why the sandbox is [`Gone`](ErrorKind::Gone), where that is known.
     pub fn end_cause(&self) -> Option<EndCause> {
         self.0.end_cause
+    }
+
+    /// The output of the command that failed, if this error came from [`Output::check`].
+    pub fn output(&self) -> Option<&Output> {
+        self.0.output.as_ref()
+    }
+
+    /// Like [`output`](Self::output), and takes the output out of the error.
+    pub fn into_output(self) -> Option<Output> {
+        self.0.output
     }
 }
 

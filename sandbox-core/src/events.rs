@@ -44,11 +44,21 @@ impl Events {
     }
 
     /// Waits for the next event. Returns `None` after the last.
+    ///
+    /// # Errors
+    ///
+    /// [`Gone`](ErrorKind::Gone) if the sandbox ends, and [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) if the output
+    /// ends with no exit. An error is the last item.
     pub async fn next(&mut self) -> Option<Result<Event>> {
         StreamExt::next(self).await
     }
 
     /// Reads to the exit, keeping at most `cap` of each stream, as [`Sandbox::exec`] does.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`next`](Self::next), and [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) if some of the output was
+    /// skipped.
     pub async fn into_output(self, cap: crate::ByteSize) -> Result<crate::Output> {
         crate::capture::collect(self, cap).await
     }

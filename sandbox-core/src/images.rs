@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use serde::{Deserialize, Serialize};
 
 use crate::candidates::SharedDriver;
 use crate::driver::{
@@ -146,7 +147,7 @@ impl Backend {
 }
 
 /// An image that a backend can start without fetching anything.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ImageInfo {
     /// The backend that holds the image.
@@ -169,7 +170,7 @@ impl ImageInfo {
 }
 
 /// What [`Backend::prune_images`](crate::Backend::prune_images) did.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PruneReport {
     /// The images that were removed.
@@ -184,7 +185,7 @@ impl PruneReport {
 }
 
 /// The progress of a slow step, such as pulling or unpacking an image.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Progress {
     /// The step, in words. The text stays the same throughout a step.

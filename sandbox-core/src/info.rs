@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use crate::redact::{Redacted, VariableNames};
 use crate::{Caveat, GuestPath, Limits, Mount, Network, SandboxId, Secret, Shell, Spec};
 
-/// A sandbox's actual settings and state, with every default resolved. `Debug` hides the variables' values.
-#[derive(Clone)]
+/// A sandbox's actual settings and state, with every default resolved. `Debug` hides the variables' values, and serde
+/// writes them.
+#[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SandboxInfo {
     /// The sandbox's id.
@@ -29,6 +32,7 @@ pub struct SandboxInfo {
     /// The sandbox's labels.
     pub labels: BTreeMap<String, String>,
     /// The mounts.
+    #[serde(with = "crate::spec::resolved_mounts")]
     pub mounts: Vec<Mount>,
     /// The shell line that each restored copy runs first: see [`Spec::after_restore`].
     pub after_restore: Option<String>,
@@ -61,10 +65,17 @@ pub struct SandboxInfo {
     /// Whether the sandbox is persistent, and has no processes until it is [started](crate::Backend::start).
     pub stopped: bool,
     /// How long the sandbox may be idle before it stops: see [`Spec::stop_when_idle`].
+    #[serde(
+        default,
+        rename = "stop_when_idle_ms",
+        with = "crate::serialized::milliseconds::optional"
+    )]
     pub stop_when_idle: Option<Duration>,
     /// When the sandbox started.
+    #[serde(with = "crate::serialized::timestamp")]
     pub created_at: SystemTime,
     /// When the sandbox's lifetime ends.
+    #[serde(with = "crate::serialized::timestamp")]
     pub expires_at: SystemTime,
     /// How programs in this sandbox may behave otherwise than under plain `docker run`.
     pub caveats: Vec<Caveat>,

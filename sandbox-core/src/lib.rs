@@ -25,24 +25,31 @@
 //! | To | Use |
 //! |---|---|
 //! | Run a command and collect its output | [`Sandbox::exec`] |
-//! | Read the output as it comes | [`Sandbox::stream`] |
+//! | Turn a failed command into an error | [`Output::check`] |
+//! | Read the output as it comes, or line by line | [`Sandbox::stream`], [`Events::lines`], [`Output::stdout_lines`] |
+//! | Talk to a process through `AsyncRead` and `AsyncWrite` | [`Process::stdin`], [`Process::stdout`] |
 //! | Run a server, and reach it | [`Sandbox::start`], [`Process::wait_ready`], [`Sandbox::expose`] |
 //! | Run the image's own service | [`Spec::run_entrypoint`], [`Spec::wait_healthy`], [`Sandbox::entrypoint`] |
 //! | Share files between sandboxes | [`Mount::volume`] |
-//! | Keep a shell's folder and variables between commands | [`Sandbox::session`] |
+//! | Keep a shell's folder and variables between commands | [`Sandbox::session`], [`Sandbox::named_session`] |
 //! | Read, write and copy files | [`Sandbox::files`] |
+//! | Upload a project without what git ignores | [`Files::upload_dir_with`] |
 //! | Let the sandbox contact chosen hosts | [`Spec::allow`], [`Spec::secret`] |
 //! | Save or clone a sandbox | [`Sandbox::snapshot`], [`Sandbox::fork`] |
 //! | Move a sandbox to another backend | [`Sandbox::export`], [`Sandbox::migrate`] |
-//! | Keep a sandbox after this process ends | [`Spec::detached`], [`Backend::connect`] |
+//! | Keep a sandbox after this process ends | [`Spec::detached`], [`Backend::connect`], [`Locator`] |
 //! | Have sandboxes ready in advance | [`Backend::pool`] |
 //! | Limit a tenant, or keep an audit log | [`Backend::with_quota`], [`Backend::with_records`] |
+//! | Watch, change or deny commands and file calls | [`Backend::with_middleware`], [`middleware`] |
+//! | Store a spec or a result | serde, on [`Spec`], [`Output`], [`SandboxInfo`] and the other values |
+//! | Unit-test your code with no runtime | The module `fake` of the crate `sandkit` |
 //!
 //! # Failures
 //!
-//! A command that fails is not an error: its [`Outcome`] says how it ended. An [`Error`] means that sandkit or the
-//! sandbox failed. Match on [`Error::kind`], ask [`Error::is_retry_safe`] before repeating a call, and show people the
-//! error's `Display` form, which includes the fix. The wording of a message may change in any release.
+//! A command that fails is not an error: its [`Outcome`] says how it ended, and [`Output::check`] makes an error of it.
+//! Any other [`Error`] means that sandkit or the sandbox failed. Match on [`Error::kind`], ask [`Error::is_retry_safe`]
+//! before repeating a call, and show people the error's `Display` form, which includes the fix. The wording of a
+//! message may change in any release.
 //!
 //! Besides the kinds that its own documentation names, any call on a sandbox can fail as:
 //!
@@ -67,8 +74,9 @@
 //! Implement the traits in [`driver`], and add the backend to a [`Registry`].
 
 // How a call flows: a handle (`backend`, `sandbox`, `process`, `session`, `files`) validates the call, checks the
-// capabilities and resolves the defaults. It then passes a request to a trait in `driver`. `quota` and `record` are
-// drivers that wrap other drivers. `registry` opens a backend, and `candidates` holds the drivers that `auto` may pick.
+// capabilities and resolves the defaults. It then passes a request to a trait in `driver`. `middleware`, `quota` and
+// `record` are drivers that wrap other drivers. `registry` opens a backend, and `candidates` holds the drivers that
+// `auto` may pick.
 //
 // Saved states: `snapshot`, `fork`, `export` and `migrate` save one, `archive` is the file format, and `restore` starts
 // a sandbox from one. The other modules hold the value types, and the methods of `Sandbox` that concern them.
@@ -99,7 +107,9 @@ mod images;
 mod info;
 #[doc(hidden)]
 pub mod internal;
+mod lines;
 mod listing;
+mod locator;
 pub mod middleware;
 mod migrate;
 mod network;
@@ -109,6 +119,7 @@ mod persistence;
 mod pool;
 mod ports;
 mod process;
+mod process_io;
 mod quota;
 mod readiness;
 pub mod record;
@@ -117,6 +128,7 @@ mod registry;
 mod restore;
 mod sandbox;
 mod secret;
+mod serialized;
 mod session;
 mod shell;
 mod snapshot;
@@ -138,13 +150,15 @@ pub use entrypoint::Restart;
 pub use error::{EndCause, Error, ErrorKind, Result};
 pub use events::{Event, Events};
 pub use export::Export;
-pub use files::{Entry, FileKind, Files, Metadata, Transfer, WatchEvent, WatchKind};
+pub use files::{Entry, FileKind, Files, Metadata, Transfer, Upload, WatchEvent, WatchKind};
 pub use fork::{Fork, Forked};
 pub use group::Group;
 pub use id::{ProcessId, SandboxId};
 pub use image_config::{HealthCheck, HealthTest, ImageConfig, ImageDetails};
 pub use images::{ImageInfo, Progress, PruneReport};
 pub use info::SandboxInfo;
+pub use lines::{Line, LineEvent, Lines};
+pub use locator::Locator;
 pub use migrate::{Migrated, Migration};
 pub use network::{Destination, Forward, Network};
 pub use outcome::{Exit, NotStarted, Outcome, Output};
@@ -153,6 +167,7 @@ pub use persistence::{Start, Stop};
 pub use pool::{Pool, PoolOptions};
 pub use ports::{PortStream, Preview, PreviewState};
 pub use process::{Process, ProcessInfo, Signal};
+pub use process_io::{StdinWriter, StdoutReader};
 pub use quota::Quota;
 pub use readiness::Ready;
 pub use record::Records;
@@ -196,6 +211,8 @@ mod tests {
             sandbox.session().await?.run("true").await?;
             let process = sandbox.start(Command::new("true")).await?;
             process.wait_ready(Ready::port(80)).await?;
+            process.lines().next().await.transpose()?;
+            sandbox.files().upload_dir_with("host", ".", Upload::new()).await?;
             sandbox.files().list(".").await?;
             sandbox.files().download_dir(".", "host").await?;
             records.read(sandbox.id()).await?;

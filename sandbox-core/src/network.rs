@@ -171,6 +171,11 @@ pub struct Forward {
 impl Sandbox {
     /// Forwards `port` on the sandbox's loopback to `target`, a `HOST:PORT` that the sandbox's network allows. This is
     /// for programs that cannot use a proxy.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for port 0 or a malformed target, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::ProxiedEgress`].
     pub async fn forward(&self, port: u16, target: &str) -> Result<Forward> {
         self.call("forward", async {
             self.capabilities().require(Capability::ProxiedEgress, "`forward`")?;
@@ -194,6 +199,19 @@ impl Sandbox {
 
     /// Replaces what the sandbox may contact, for example to go offline after an install. With
     /// [`ProxiedEgress`](Capability::ProxiedEgress), this call closes the connections that are no longer allowed.
+    ///
+    /// ```
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// sandbox.exec(Command::shell("pip install numpy")).await?.check()?;
+    /// sandbox.set_network(Network::None).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed rule, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for a kind of network that the backend lacks.
     pub async fn set_network(&self, network: Network) -> Result<()> {
         self.call("set_network", async {
             network.destinations()?;

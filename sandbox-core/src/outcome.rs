@@ -2,7 +2,11 @@
 
 use std::{borrow::Cow, fmt, time::Duration};
 
-use crate::Signal;
+use serde::{Deserialize, Serialize};
+
+use crate::capture::split_at_gap;
+use crate::internal::{append_to_tail, as_predicate, quote_output};
+use crate::{Error, ErrorKind, Result, Signal};
 
 /// How a command ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,7 +25,8 @@ pub enum Outcome {
 }
 
 /// Why a command never ran.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum NotStarted {
     /// The program, or the interpreter that it names, does not exist.
@@ -96,12 +101,14 @@ impl fmt::Display for NotStarted {
 }
 
 /// The end of a command.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Exit {
     /// How the command ended.
+    #[serde(flatten)]
     pub outcome: Outcome,
     /// The time from the request to the end of the main process.
+    #[serde(rename = "duration_ms", with = "crate::serialized::milliseconds")]
     pub duration: Duration,
 }
 
@@ -116,7 +123,10 @@ impl Exit {
 ///
 /// A stream that exceeded [`Command::output_cap`](crate::Command::output_cap) holds its start directly followed by its
 /// end, half the cap each.
-#[derive(Clone)]
+///
+/// With serde, each stream is text. A stream that is not UTF-8 is also written as `stdout_base64` or `stderr_base64`,
+/// so it loads back byte for byte.
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Output {
     /// How the command ended.
@@ -134,6 +144,74 @@ pub struct Output {
 }
 
 impl Output {
+    /// A command that ended with `outcome` at once, and printed nothing. This is for tests and fakes.
+    pub fn new(outcome: Outcome) -> Self {
+        Self {
+            outcome,
+            duration: Duration::ZERO,
+            stdout: Vec::new(),
+            stderr: Vec::new(),
+            stdout_dropped: 0,
+            stderr_dropped: 0,
+        }
+    }
+
+    /// Replaces standard output.
+    #[must_use]
+    pub fn with_stdout(mut self, stdout: impl AsRef<[u8]>) -> Self {
+        self.stdout = stdout.as_ref().into();
+        self.stdout_dropped = 0;
+        self
+    }
+
+    /// Replaces standard error.
+    #[must_use]
+    pub fn with_stderr(mut self, stderr: impl AsRef<[u8]>) -> Self {
+        self.stderr = stderr.as_ref().into();
+        self.stderr_dropped = 0;
+        self
+    }
+
+    /// Replaces the duration.
+    #[must_use]
+    pub fn with_duration(mut self, duration: Duration) -> Self {
+        self.duration = duration;
+        self
+    }
+
+    /// Returns the output if the command exited with code 0, and otherwise an error.
+    ///
+    /// ```
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let output = sandbox.exec(Command::shell("git rev-parse HEAD")).await?.check()?;
+    /// println!("at {}", output.stdout_text());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`CommandFailed`](ErrorKind::CommandFailed), whose message says how the command ended. The message quotes the
+    /// last 4 KiB of stderr, or of stdout if stderr is blank, with control characters escaped. [`Error::output`] has
+    /// the whole output.
+    pub fn check(self) -> Result<Self> {
+        if self.success() {
+            return Ok(self);
+        }
+        let (name, bytes, dropped) = if self.stderr.trim_ascii().is_empty() {
+            ("stdout", &self.stdout, self.stdout_dropped)
+        } else {
+            ("stderr", &self.stderr, self.stderr_dropped)
+        };
+        let mut tail = Vec::new();
+        append_to_tail(&mut tail, split_at_gap(bytes, dropped).1.trim_ascii_end());
+        let mut message = format!("the command {}", as_predicate(self.outcome));
+        if !tail.is_empty() {
+            message += &format!(". Its {name} ends:{}", quote_output(&tail));
+        }
+        Err(Error::new(ErrorKind::CommandFailed, message).with_output(self))
+    }
+
     /// Whether the command exited with code 0.
     pub fn success(&self) -> bool {
         self.outcome.success()
@@ -151,7 +229,7 @@ impl Output {
 
     /// Bytes cut from both streams.
     pub fn dropped_bytes(&self) -> u64 {
-        self.stdout_dropped + self.stderr_dropped
+        self.stdout_dropped.saturating_add(self.stderr_dropped)
     }
 }
 

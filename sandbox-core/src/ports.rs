@@ -9,6 +9,7 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, future};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf, ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -147,7 +148,8 @@ pub struct Preview {
 }
 
 /// Whether a [`Preview`] reaches a server.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum PreviewState {
     /// A server in the sandbox accepts connections on the port.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use sandkit_support::lock;
+use serde::{Deserialize, Serialize};
 
 use crate::driver::{AttachRequest, Control, ControlRequest, WaitRequest};
 use crate::redact::Redacted;
@@ -147,12 +148,20 @@ impl Process {
 
     /// Signals the main process and the rest of its process group, as a terminal would. Does
     /// nothing once the main process has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Processes`].
     pub async fn signal(&self, signal: Signal) -> Result<()> {
         self.control("signal", Capability::Processes, Control::Signal(signal))
             .await
     }
 
     /// Kills the command's whole process tree, with any children that outlived the main process.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Processes`].
     pub async fn kill(&self) -> Result<()> {
         self.control("kill", Capability::Processes, Control::Kill).await
     }
@@ -181,7 +190,7 @@ impl std::fmt::Debug for Process {
 }
 
 /// A command as [`Sandbox::processes`] lists it.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ProcessInfo {
     /// The command's id.
@@ -218,7 +227,8 @@ impl std::fmt::Debug for ProcessInfo {
 }
 
 /// A Linux signal, whatever system the client runs on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Signal(i32);
 
 impl Signal {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::driver::SecretRequest;
+use crate::serialized::text_or_table;
 use crate::{Capability, Destination, Error, ErrorKind, Result, Sandbox};
 
 const MAX_VALUE_BYTES: usize = 16 * 1024;
@@ -13,10 +14,18 @@ const MAX_VALUE_BYTES: usize = 16 * 1024;
 /// A credential for one host. The sandbox's variable of that name holds a placeholder. The egress proxy replaces the
 /// placeholder with the value in the headers of HTTPS requests to that host.
 ///
-/// The value stays in this process's memory. A secret prints, serialises and parses as `NAME@HOST`, without the value.
+/// The value stays in this process's memory. A secret prints and parses as `NAME@HOST`, without the value.
 /// A host that echoes headers back reveals the value to the sandbox.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
+///
+/// serde never writes the value either. It writes `NAME@HOST`, or a table of `name`, `host`,
+/// [`only_in`](Self::only_in) and [`trusting`](Self::trusting) if the secret has one of the last two.
+///
+/// ```
+/// # use sandkit_core::{Secret, Spec};
+/// let token = Secret::new("TOKEN", "api.example.com", "the value").only_in("Authorization");
+/// let spec = Spec::new().allow("api.example.com").secret(token);
+/// ```
+#[derive(Clone)]
 pub struct Secret {
     name: String,
     host: String,
@@ -29,10 +38,7 @@ impl Secret {
     /// Makes a secret. `host` is one name or address, with an optional `:PORT`, and the sandbox's network must allow it
     /// too.
     pub fn new(name: impl Into<String>, host: impl AsRef<str>, value: impl AsRef<str>) -> Self {
-        Self {
-            value: Some(value.as_ref().into()),
-            ..Self::declared(name.into(), host.as_ref())
-        }
+        Self::declared(name.into(), host.as_ref()).with_value(value)
     }
 
     fn declared(name: String, host: &str) -> Self {
@@ -58,10 +64,16 @@ impl Secret {
             ))
             .with_fix(format!("export {}", self.name))
         })?;
-        Ok(Self {
-            value: Some(value.into()),
+        Ok(self.with_value(value))
+    }
+
+    /// Sets the value, as a secret that was parsed or loaded needs. Its restrictions stay.
+    #[must_use]
+    pub fn with_value(self, value: impl AsRef<str>) -> Self {
+        Self {
+            value: Some(value.as_ref().into()),
             ..self
-        })
+        }
     }
 
     /// Verifies the host against these PEM-encoded CA certificates, in place of this machine's.
@@ -185,6 +197,62 @@ impl TryFrom<String> for Secret {
 impl From<Secret> for String {
     fn from(secret: Secret) -> Self {
         secret.to_string()
+    }
+}
+
+/// A secret with restrictions, as a spec file gives it.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SecretTable {
+    name: String,
+    host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    only_in: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trusting: Option<String>,
+}
+
+impl TryFrom<SecretTable> for Secret {
+    type Error = Error;
+
+    fn try_from(table: SecretTable) -> Result<Self> {
+        let mut secret = Self::declared(table.name, &table.host);
+        secret.validate()?;
+        // An empty list reads as "in no header", and would allow every header.
+        if table.only_in.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::invalid(format!("`only_in` of {secret} names no header"))
+                .with_fix("name a header, or leave `only_in` out"));
+        }
+        secret.ca_certificates = table.trusting.map(Into::into);
+        Ok(table.only_in.into_iter().flatten().fold(secret, Self::only_in))
+    }
+}
+
+impl Serialize for Secret {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self {
+            name,
+            host,
+            value: _,
+            ca_certificates,
+            headers,
+        } = self;
+        if headers.is_empty() && ca_certificates.is_none() {
+            return serializer.collect_str(self);
+        }
+        let table = SecretTable {
+            name: name.clone(),
+            host: host.clone(),
+            only_in: (!headers.is_empty()).then(|| headers.clone()),
+            trusting: ca_certificates.as_deref().map(Into::into),
+        };
+        table.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        text_or_table::<_, SecretTable, _>(deserializer, "NAME@HOST, or a table with `name` and `host`")
     }
 }
 

@@ -123,7 +123,7 @@ impl FromStr for SnapshotKind {
 }
 
 /// Describes a snapshot. A snapshot lasts until it is deleted or expires, even after its source has ended.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SnapshotInfo {
     /// The snapshot's id, for [`Spec::snapshot`](crate::Spec::snapshot).
@@ -133,6 +133,7 @@ pub struct SnapshotInfo {
     /// The source sandbox, as it was when the snapshot was taken.
     pub source: SandboxInfo,
     /// When the snapshot was taken.
+    #[serde(with = "crate::serialized::timestamp")]
     pub created_at: SystemTime,
     /// The storage that the snapshot uses, with what it shares with other snapshots.
     pub size: ByteSize,
@@ -141,6 +142,7 @@ pub struct SnapshotInfo {
     /// The snapshot's own labels. The source's are in `source`.
     pub labels: BTreeMap<String, String>,
     /// When the snapshot's lifetime ends, if it has one.
+    #[serde(default, with = "crate::serialized::timestamp::optional")]
     pub expires_at: Option<SystemTime>,
 }
 

@@ -1,10 +1,12 @@
 //! What a backend would make of a spec, found without starting a sandbox.
 
+use serde::{Deserialize, Serialize};
+
 use crate::driver::Description;
 use crate::{Caveat, Error, Spec};
 
 /// The result of [`Registry::check`](crate::Registry::check).
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SpecReport {
     /// Each reason for which a spawn would be refused. A spawn gives only the first.

@@ -42,11 +42,21 @@ impl ByteSize {
 
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shift, unit) = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")]
+        // The largest unit that is exact.
+        const UNITS: [(u64, &str); 7] = [
+            (1 << 40, "TiB"),
+            (1_000_000_000_000, "TB"),
+            (1 << 30, "GiB"),
+            (1_000_000_000, "GB"),
+            (1 << 20, "MiB"),
+            (1_000_000, "MB"),
+            (1 << 10, "KiB"),
+        ];
+        let (factor, unit) = UNITS
             .into_iter()
-            .find(|(shift, _)| self.0 != 0 && self.0.trailing_zeros() >= *shift)
-            .unwrap_or((0, "B"));
-        f.pad(&format!("{}{unit}", self.0 >> shift))
+            .find(|(factor, _)| self.0 != 0 && self.0.is_multiple_of(*factor))
+            .unwrap_or((1, "B"));
+        f.pad(&format!("{}{unit}", self.0 / factor))
     }
 }
 
@@ -179,6 +189,7 @@ mod tests {
         for (size, text) in [
             (ByteSize::gib(2), "2GiB"),
             (ByteSize::mib(1536), "1536MiB"),
+            (ByteSize::bytes(3_000_000_000), "3GB"),
             (ByteSize::bytes(0), "0B"),
         ] {
             assert_eq!(size.to_string(), text);

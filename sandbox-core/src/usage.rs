@@ -3,15 +3,18 @@
 use std::fmt;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::driver::UsageRequest;
 use crate::redact::Redacted;
 use crate::{ByteSize, Capability, Result, Sandbox};
 
 /// A sandbox's resource usage at one moment, as the guest reports it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// The CPU time of all the sandbox's processes so far, including those that have ended.
+    #[serde(rename = "cpu_ms", with = "crate::serialized::milliseconds")]
     pub cpu: Duration,
     /// The sum of the live processes' resident memory. A shared page counts once for each process.
     pub memory: ByteSize,
@@ -35,7 +38,7 @@ impl Usage {
 }
 
 /// One live process.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ProcessUsage {
     /// The process's pid inside the sandbox.
@@ -44,6 +47,7 @@ pub struct ProcessUsage {
     /// display. `Debug` hides them.
     pub command: String,
     /// The process's own CPU time.
+    #[serde(rename = "cpu_ms", with = "crate::serialized::milliseconds")]
     pub cpu: Duration,
     /// The process's resident memory.
     pub memory: ByteSize,

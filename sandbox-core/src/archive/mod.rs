@@ -17,6 +17,7 @@ pub(crate) use folders::restore_folders;
 pub(crate) use format::Contents;
 use format::Manifest;
 use futures_util::TryStreamExt;
+use serde::{Deserialize, Serialize};
 pub(crate) use writer::ArchiveTarget;
 use writer::ArchiveWriter;
 
@@ -30,7 +31,7 @@ const MAX_LEFT_OUT_PATHS: usize = 2000;
 const WRITE_BATCH_BYTES: usize = 1 << 20;
 
 /// What [`Sandbox::export`] wrote.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ArchiveInfo {
     /// The file's size.

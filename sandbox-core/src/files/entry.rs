@@ -2,12 +2,15 @@
 
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use crate::GuestPath;
 
 const MAX_SKIPPED_PATHS: usize = 1000;
 
 /// The type of a file.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FileKind {
     /// A regular file.
@@ -21,7 +24,7 @@ pub enum FileKind {
 }
 
 /// A file's type, size, permissions, owner and modification time.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Metadata {
     /// The type of the file.
@@ -35,6 +38,7 @@ pub struct Metadata {
     /// The group id.
     pub gid: u32,
     /// When the content last changed.
+    #[serde(with = "crate::serialized::timestamp")]
     pub modified: SystemTime,
     /// Where a link points.
     pub link_target: Option<GuestPath>,
@@ -56,7 +60,7 @@ impl Metadata {
 }
 
 /// A file, folder or link in a folder.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Entry {
     /// The path, relative to the folder that was listed or copied.
@@ -73,7 +77,8 @@ impl Entry {
 }
 
 /// How a path changed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum WatchKind {
     /// The path was created, or something was moved to it.
@@ -87,7 +92,7 @@ pub enum WatchKind {
 }
 
 /// A change that [`Files::watch`](crate::Files::watch) saw.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WatchEvent {
     /// What happened.
@@ -104,7 +109,7 @@ impl WatchEvent {
 }
 
 /// A summary of an upload or a download of a tree.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Transfer {
     /// Files, folders and links copied. Each name of a hard-linked file is a copy of its own.
@@ -116,6 +121,8 @@ pub struct Transfer {
     /// For an upload, the first 1,000 `.git` files that name a repository which was not copied with them. git will not
     /// work in their folders, each of which is a linked worktree or a submodule.
     pub orphaned_git_files: Vec<GuestPath>,
+    /// For an upload, how many paths its [rules](crate::Upload) left out. An ignored folder counts as one.
+    pub ignored: u64,
 }
 
 impl Transfer {

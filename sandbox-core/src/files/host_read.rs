@@ -8,8 +8,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
+use super::upload_rules::{Upload, UploadRules};
 use crate::driver::TreeItem;
-use crate::internal::read_capped;
+use crate::internal::{blocking, read_capped};
 use crate::{ByteSize, Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
 const CHUNK_BYTES: u64 = 256 * 1024;
@@ -33,14 +34,19 @@ pub(super) async fn stream_file(path: PathBuf) -> Result<(Streamed<Bytes>, u32)>
 }
 
 /// Streams the tree under `root`. Await the summary after the stream has been consumed.
-pub(super) async fn stream_tree(root: PathBuf) -> Result<(Streamed<TreeItem>, impl Future<Output = Result<Transfer>>)> {
+pub(super) async fn stream_tree(
+    root: PathBuf,
+    options: Upload,
+) -> Result<(Streamed<TreeItem>, impl Future<Output = Result<Transfer>>)> {
     if !tokio::fs::metadata(&root).await.map_err(read_error(&root))?.is_dir() {
         return Err(read_error(&root)(io::ErrorKind::NotADirectory.into()).with_fix("use `upload_file`"));
     }
+    let rules_root = root.clone();
+    let rules = blocking(move || UploadRules::new(&options, &rules_root)).await?;
     let (sender, items) = channel();
     let walker = tokio::task::spawn_blocking(move || {
         let mut transfer = Transfer::default();
-        if let Err(error) = send_tree(&root, &sender, &mut transfer) {
+        if let Err(error) = send_tree(&root, rules, &sender, &mut transfer) {
             sender.blocking_send(Err(error)).ok();
         }
         transfer
@@ -52,8 +58,14 @@ pub(super) async fn stream_tree(root: PathBuf) -> Result<(Streamed<TreeItem>, im
     }))
 }
 
-fn send_tree(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mut Transfer) -> Result<()> {
-    for dir_entry in walkdir::WalkDir::new(root).min_depth(1) {
+fn send_tree(
+    root: &Path,
+    mut rules: UploadRules,
+    sender: &mpsc::Sender<Result<TreeItem>>,
+    transfer: &mut Transfer,
+) -> Result<()> {
+    let mut walk = walkdir::WalkDir::new(root).min_depth(1).into_iter();
+    while let Some(dir_entry) = walk.next() {
         let dir_entry = dir_entry.map_err(|cause| {
             let path = cause.path().unwrap_or(root).to_owned();
             read_error(&path)(
@@ -63,10 +75,19 @@ fn send_tree(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mu
             )
         })?;
         let path = dir_entry.path();
-        let entry = Entry::new(
-            guest_path(path.strip_prefix(root).unwrap_or(path)),
-            entry_metadata(path).map_err(read_error(path))?,
-        );
+        let relative = guest_path(path.strip_prefix(root).unwrap_or(path));
+        let is_folder = dir_entry.file_type().is_dir();
+        if rules.excludes(&relative, is_folder) {
+            transfer.ignored += 1;
+            if is_folder {
+                walk.skip_current_dir();
+            }
+            continue;
+        }
+        if is_folder {
+            rules.enter_folder(path, &relative)?;
+        }
+        let entry = Entry::new(relative, entry_metadata(path).map_err(read_error(path))?);
         if !transfer.count_if_copyable(&entry) {
             continue;
         }

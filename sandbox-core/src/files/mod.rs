@@ -6,6 +6,7 @@ mod entry;
 mod host_read;
 mod host_write;
 pub(crate) mod transfer;
+mod upload_rules;
 pub(crate) mod via_exec;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 pub use entry::{Entry, FileKind, Metadata, Transfer, WatchEvent, WatchKind};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+pub use upload_rules::Upload;
 
 use crate::driver::{
     Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, SandboxDriver, StatRequest,
@@ -112,6 +114,11 @@ impl Files {
     }
 
     /// Reads a file of any size in bounded memory.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`IsAFolder`](ErrorKind::IsAFolder) or
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied).
     pub async fn read_stream(&self, path: impl Into<GuestPath>) -> Result<Streamed<Bytes>> {
         self.call_stream("read", path.into(), async |at| {
             Ok(self.driver().read(ReadRequest::new(at)).await?.items)
@@ -174,6 +181,11 @@ impl Files {
 
     /// Returns a path's metadata. A symbolic link is not followed; to follow a link to a folder, end the path with
     /// `/.`.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`NotAFolder`](ErrorKind::NotAFolder) if a parent is a file, or
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied).
     pub async fn stat(&self, path: impl Into<GuestPath>) -> Result<Metadata> {
         self.call("stat", path.into(), async |at| {
             self.driver().stat(StatRequest::new(at)).await
@@ -225,6 +237,21 @@ impl Files {
     }
 
     /// Lists a folder's entries, sorted by name. For over a million, use [`list_stream`](Self::list_stream).
+    ///
+    /// ```
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// for entry in sandbox.files().list(".").await? {
+    ///     println!("{} has {} bytes", entry.path, entry.metadata.size);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`NotAFolder`](ErrorKind::NotAFolder),
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), or [`LimitExceeded`](ErrorKind::LimitExceeded) for over a
+    /// million entries.
     pub async fn list(&self, path: impl Into<GuestPath>) -> Result<Vec<Entry>> {
         self.call("list", path.into(), async |at| {
             let listing = self.driver().read_dir(ReadDirRequest::new(at)).await?;
@@ -244,6 +271,11 @@ impl Files {
     }
 
     /// Creates a folder and its parents. A folder that already exists is a success.
+    ///
+    /// # Errors
+    ///
+    /// [`AlreadyExists`](ErrorKind::AlreadyExists) or [`NotAFolder`](ErrorKind::NotAFolder) if a file is in the way,
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) or [`ReadOnly`](ErrorKind::ReadOnly).
     pub async fn mkdir(&self, path: impl Into<GuestPath>) -> Result<()> {
         self.call("mkdir", path.into(), async |at| {
             self.driver().mkdir(MkdirRequest::new(at)).await.map(drop)
@@ -252,6 +284,11 @@ impl Files {
     }
 
     /// Moves a file or folder, even across file systems. A file or an empty folder at `to` is replaced.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) if `from` is missing, [`FolderNotEmpty`](ErrorKind::FolderNotEmpty) if `to`
+    /// has entries, [`PermissionDenied`](ErrorKind::PermissionDenied) or [`ReadOnly`](ErrorKind::ReadOnly).
     pub async fn rename(&self, from: impl Into<GuestPath>, to: impl Into<GuestPath>) -> Result<()> {
         let to = to.into();
         self.call("rename", from.into(), async |at| {
@@ -264,11 +301,21 @@ impl Files {
     }
 
     /// Removes a file, a link or an empty folder.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`FolderNotEmpty`](ErrorKind::FolderNotEmpty),
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) or [`ReadOnly`](ErrorKind::ReadOnly).
     pub async fn remove(&self, path: impl Into<GuestPath>) -> Result<()> {
         self.remove_path(path.into(), Removal::Single).await
     }
 
     /// Removes a path and everything under it, following no link. A missing path is a success.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for the root, [`PermissionDenied`](ErrorKind::PermissionDenied) or
+    /// [`ReadOnly`](ErrorKind::ReadOnly).
     pub async fn remove_all(&self, path: impl Into<GuestPath>) -> Result<()> {
         match self.remove_path(path.into(), Removal::Recursive).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -287,6 +334,21 @@ impl Files {
     }
 
     /// Reports each change under a folder, at any depth, from the moment this returns.
+    ///
+    /// ```
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// use futures_util::TryStreamExt;
+    /// let mut changes = sandbox.files().watch("out").await?;
+    /// while let Some(change) = changes.try_next().await? {
+    ///     println!("{:?}: {}", change.kind, change.path);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) without [`Capability::Watch`], or [`NotFound`](ErrorKind::NotFound).
     pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<WatchEvent>> {
         self.call_stream("watch", path.into(), async |at| {
             self.sandbox.capabilities().require(Capability::Watch, "`watch`")?;

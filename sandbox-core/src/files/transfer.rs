@@ -4,12 +4,17 @@ use std::path::Path;
 
 use futures_util::{Stream, StreamExt};
 
-use super::{Files, MAX_SYMLINK_HOPS, host_read, host_write};
+use super::{Files, MAX_SYMLINK_HOPS, Upload, host_read, host_write};
 use crate::driver::{DownloadRequest, ReadRequest, TreeItem, UploadRequest};
 use crate::{Capability, Error, ErrorKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
 impl Files {
     /// Copies a host file into the sandbox, with its mode.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) or [`IsAFolder`](ErrorKind::IsAFolder) for the host's file, and those of
+    /// [`write`](Self::write).
     pub async fn upload_file(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<()> {
         let host = host.as_ref().to_owned();
         let guest = guest.into();
@@ -23,6 +28,11 @@ impl Files {
 
     /// Copies a file to the host, with its mode but without setuid and setgid. The host's file is replaced atomically.
     /// A link or a device at `host` is refused.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`IsAFolder`](ErrorKind::IsAFolder) or
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), on either side.
     pub async fn download_file(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<()> {
         let host = host.as_ref().to_owned();
         self.call("download", guest.into(), async |at| {
@@ -45,12 +55,42 @@ impl Files {
 
     /// Copies the content of a host folder into `guest`, which is made if missing. Modes, times,
     /// symbolic links and empty folders are kept, and nothing is deleted.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`NotAFolder`](ErrorKind::NotAFolder) or
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) on either side, and those of [`write`](Self::write). What was
+    /// copied before the failure stays.
     pub async fn upload_dir(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<Transfer> {
+        self.upload_dir_with(host, guest, Upload::new()).await
+    }
+
+    /// Like [`upload_dir`](Self::upload_dir), without the paths that `options` leaves out.
+    ///
+    /// ```
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let options = Upload::new().gitignore().exclude(".git").exclude("*.mp4");
+    /// let transfer = sandbox.files().upload_dir_with("./my-project", ".", options).await?;
+    /// println!("{} copied, {} left out", transfer.entries, transfer.ignored);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of `upload_dir`, also for a file of rules that cannot be read. [`InvalidInput`](ErrorKind::InvalidInput)
+    /// for a malformed pattern, and [`LimitExceeded`](ErrorKind::LimitExceeded) for a file of rules over 1 MiB.
+    pub async fn upload_dir_with(
+        &self,
+        host: impl AsRef<Path>,
+        guest: impl Into<GuestPath>,
+        options: Upload,
+    ) -> Result<Transfer> {
         let host = host.as_ref().to_owned();
         let guest = guest.into();
         self.sandbox
             .call("upload", async {
-                let (items, summary) = host_read::stream_tree(host).await?;
+                let (items, summary) = host_read::stream_tree(host, options).await?;
                 self.call("upload", guest, async |at| {
                     self.driver().upload(UploadRequest::new(at, items)).await
                 })
@@ -64,6 +104,19 @@ impl Files {
     ///
     /// Nothing is written outside `host`, whatever links or names the guest made, and setuid and
     /// setgid bits are dropped.
+    ///
+    /// ```
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let transfer = sandbox.files().download_dir("out", "./results").await?;
+    /// println!("{} bytes", transfer.bytes);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`NotAFolder`](ErrorKind::NotAFolder) or
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), on either side.
     pub async fn download_dir(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<Transfer> {
         let host = host.as_ref().to_owned();
         self.call("download", guest.into(), async |at| {

@@ -3,6 +3,7 @@
 mod errors;
 mod escape;
 mod file_lock;
+mod global_wrappers;
 mod host_files;
 mod output_tail;
 mod paging;
@@ -10,10 +11,12 @@ mod platform;
 mod printable_lines;
 pub mod settings;
 mod tasks;
+pub mod typed_settings;
 
 pub use errors::{mixed_owners, none_if_not_found};
 pub use escape::escaped;
 pub use file_lock::lock_beside;
+pub use global_wrappers::{add_global_wrapper, apply_global_wrappers};
 pub use host_files::{find_in_any_case, host_path, read_capped, read_lines, read_text};
 pub use output_tail::{append_to_tail, as_predicate, quote_output};
 pub use paging::{Page, pages};
@@ -36,3 +39,5 @@ pub use crate::home::Home;
 pub use crate::id::random;
 pub use crate::images::{checked_image_reference, is_image_reference, with_default_tag};
 pub use crate::record::connection_log::{ConnectionLog, RecordTarget};
+pub use crate::spec::NAME_LABEL;
+pub use crate::volumes::HELPER_MOUNT_POINT;

@@ -8,6 +8,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::group::validate_hostname;
+use crate::serialized::text_or_table;
 use crate::units::scalar_text;
 use crate::{ByteSize, GuestPath, Mount, Network, Spec, parse_duration};
 
@@ -82,10 +83,24 @@ pub(super) fn stop_when_idle<'de, D: Deserializer<'de>>(deserializer: D) -> Resu
 }
 
 pub(super) fn network<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Network>, D::Error> {
-    String::deserialize(deserializer)?
-        .parse()
-        .map(Some)
-        .map_err(D::Error::custom)
+    text_or_table::<_, AllowList, _>(deserializer, "none, public, direct, or a table with `allow`").map(Some)
+}
+
+/// The form of [`Network::Allow`].
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AllowList {
+    allow: Vec<String>,
+}
+
+impl TryFrom<AllowList> for Network {
+    type Error = crate::Error;
+
+    fn try_from(list: AllowList) -> crate::Result<Self> {
+        let network = Self::Allow(list.allow);
+        network.destinations()?;
+        Ok(network)
+    }
 }
 
 pub(super) fn allow<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {

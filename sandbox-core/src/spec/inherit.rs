@@ -1,12 +1,12 @@
 //! The options for starting from a snapshot or an archive, and the settings that a spec inherits from its source.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_LIFETIME, MAX_LIFETIME, Spec};
+use super::{DEFAULT_LIFETIME, MAX_LIFETIME, NAME_LABEL, Spec};
 use crate::driver::Origin;
 use crate::{Capabilities, Capability, Error, GuestPath, Result, SandboxInfo, Secret, Shell, SnapshotId, SnapshotKind};
 
@@ -63,14 +63,16 @@ impl Spec {
     /// Starts from this snapshot, in place of any other or of an archive.
     #[must_use]
     pub fn with_snapshot(mut self, id: SnapshotId) -> Self {
-        self.source = Some(SnapshotOrArchive::Snapshot(id));
+        self.snapshot = Some(id);
+        self.archive = None;
         self
     }
 
     /// Starts from this archive, in place of any other or of a snapshot.
     #[must_use]
     pub fn with_archive(mut self, file: impl Into<PathBuf>) -> Self {
-        self.source = Some(SnapshotOrArchive::Archive(file.into()));
+        self.archive = Some(file.into());
+        self.snapshot = None;
         self
     }
 
@@ -99,6 +101,21 @@ impl Spec {
         self
     }
 
+    /// The snapshot to start from. A driver reads [`get_origin`](Self::get_origin) instead.
+    pub fn get_snapshot(&self) -> Option<&SnapshotId> {
+        self.snapshot.as_ref()
+    }
+
+    /// The archive to start from. A driver reads [`get_origin`](Self::get_origin) instead.
+    pub fn get_archive(&self) -> Option<&Path> {
+        self.archive.as_deref()
+    }
+
+    /// Whether only the files of a memory snapshot are restored.
+    pub fn restores_files_only(&self) -> bool {
+        self.files_only
+    }
+
     /// The state to restore. A driver gets one only if it has declared the capability for that kind of state.
     pub fn get_origin(&self) -> Option<&Origin> {
         self.origin.as_ref()
@@ -121,7 +138,10 @@ impl Spec {
 
     /// Removes and returns the snapshot or the archive. Without one, refuses the options that only a restore uses.
     pub(crate) fn take_snapshot_or_archive(&mut self) -> Result<Option<SnapshotOrArchive>> {
-        if self.source.is_none() && self.origin.is_none() {
+        self.validate_single_source()?;
+        let snapshot = self.snapshot.take().map(SnapshotOrArchive::Snapshot);
+        let source = snapshot.or(self.archive.take().map(SnapshotOrArchive::Archive));
+        if source.is_none() && self.origin.is_none() {
             for (option, is_set) in [("flatten_owners", self.flatten_owners), ("files_only", self.files_only)] {
                 if is_set {
                     return Err(Error::invalid(format!(
@@ -130,17 +150,27 @@ impl Spec {
                 }
             }
         }
-        Ok(self.source.take())
+        Ok(source)
+    }
+
+    /// Only a spec that was loaded can have both.
+    pub(super) fn validate_single_source(&self) -> Result<()> {
+        if self.snapshot.is_some() && self.archive.is_some() {
+            return Err(Error::invalid(
+                "a spec starts from `snapshot` or from `archive`, not both",
+            ));
+        }
+        Ok(())
     }
 
     /// Validates a spec that only overrides what a fork or a migration inherits.
     pub(crate) fn validate_as_overrides(&self) -> Result<()> {
-        match self.source {
-            Some(_) => Err(Error::invalid(
+        if self.snapshot.is_some() || self.archive.is_some() {
+            return Err(Error::invalid(
                 "the new sandbox starts from this one, so its spec cannot name a snapshot or an archive",
-            )),
-            None => self.validate(),
+            ));
         }
+        self.validate()
     }
 
     pub(crate) fn with_origin(mut self, origin: Origin) -> Self {
@@ -204,7 +234,9 @@ impl Spec {
         if lifetime != DEFAULT_LIFETIME && !source.persistent {
             self.lifetime.get_or_insert(lifetime);
         }
-        self.labels = source.labels.clone().into_iter().chain(self.labels).collect();
+        let mut labels = source.labels.clone();
+        labels.remove(NAME_LABEL);
+        self.labels = labels.into_iter().chain(self.labels).collect();
         self
     }
 

@@ -3,11 +3,16 @@
 mod deserialize;
 mod inherit;
 mod mount;
+pub(crate) mod resolved_mounts;
+#[cfg(test)]
+mod round_trip_tests;
+mod serialize;
 mod service;
 mod validate;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -18,10 +23,12 @@ pub(crate) use validate::{validate_labels, validate_lifetime};
 
 use crate::driver::Origin;
 use crate::redact::{Redacted, VariableNames};
-use crate::{ByteSize, GuestPath, Isolation, Network, Secret, Shell};
+use crate::{ByteSize, GuestPath, Isolation, Network, Result, Secret, Shell, SnapshotId};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 pub(crate) const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
+/// The label that holds the name which the command line gave a sandbox. A name is unique, so no copy inherits it.
+pub const NAME_LABEL: &str = "sandkit.name";
 
 /// Describes a sandbox. Every option that is set is enforced, or `spawn` refuses it by name.
 ///
@@ -36,8 +43,17 @@ pub(crate) const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
 ///     .mount(Mount::read_only("./data", "/data"));
 /// ```
 ///
-/// A spec deserialises from keys named like its methods (`labels`, `mounts` and `secrets` in the plural), and refuses
-/// any other key. `Debug` shows the names of variables and secrets, but not their values.
+/// With serde, a spec has keys named like its methods (`labels`, `mounts` and `secrets` in the plural), and refuses any
+/// other key. It loads back as it was written, except that a secret's value is never written: see
+/// [`read_secrets_from_env`](Self::read_secrets_from_env). `Debug` hides the variables' values too.
+///
+/// ```
+/// # use sandkit_core::{ByteSize, Spec};
+/// let json = serde_json::to_string(&Spec::image("python:3.12").memory(ByteSize::gib(1)))?;
+/// assert_eq!(json, r#"{"image":"python:3.12","memory":"1GiB"}"#);
+/// let spec: Spec = serde_json::from_str(&json)?;
+/// # Ok::<(), serde_json::Error>(())
+/// ```
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Spec {
@@ -85,11 +101,10 @@ pub struct Spec {
     persistent: bool,
     #[serde(deserialize_with = "deserialize::stop_when_idle")]
     stop_when_idle: Option<Duration>,
-    #[serde(skip)]
     detached: bool,
-    #[serde(skip)]
-    source: Option<SnapshotOrArchive>,
-    /// The state that the driver must restore, once `source` has been resolved.
+    snapshot: Option<SnapshotId>,
+    archive: Option<PathBuf>,
+    /// The state that the driver must restore, once `snapshot` or `archive` has been resolved.
     #[serde(skip)]
     origin: Option<Origin>,
 }
@@ -218,6 +233,23 @@ impl Spec {
     pub fn secret(mut self, secret: Secret) -> Self {
         secret.replace_or_add_to(&mut self.secrets);
         self
+    }
+
+    /// Gives each secret that has no value, as in a spec that was loaded, the value of this process's environment
+    /// variable of the same name.
+    ///
+    /// The spec chooses the variables and the hosts that receive them, so call this only on a spec that you trust.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if such a variable is not set, or is not Unicode.
+    pub fn read_secrets_from_env(mut self) -> Result<Self> {
+        for secret in &mut self.secrets {
+            if secret.reveal().is_none() {
+                *secret = secret.clone().read_from_env()?;
+            }
+        }
+        Ok(self)
     }
 
     /// Makes the sandbox a member of a [`Group`](crate::Group). A member reaches every TCP port of the members that
@@ -447,7 +479,8 @@ impl fmt::Debug for Spec {
             .field("persistent", &self.persistent)
             .field("stop_when_idle", &self.stop_when_idle)
             .field("detached", &self.detached)
-            .field("source", &self.source)
+            .field("snapshot", &self.snapshot)
+            .field("archive", &self.archive)
             .field("origin", &self.origin)
             .finish()
     }

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{ByteSize, GuestPath};
 
 /// A host folder or file, a named volume or a tmpfs that is mounted in a sandbox.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "MountFields")]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "MountFields", try_from = "MountFields")]
 pub struct Mount {
     host: PathBuf,
     guest: GuestPath,
@@ -134,14 +135,65 @@ impl Mount {
 }
 
 /// A mount as a spec file gives it.
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct MountFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
     host: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     volume: Option<String>,
-    tmpfs: Option<Tmpfs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tmpfs: Option<TmpfsText>,
     guest: GuestPath,
     writable: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    copy: Option<bool>,
+}
+
+/// Writes a tmpfs's size as text, like a spec's other sizes. `Tmpfs`'s own form is part of stored formats.
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct TmpfsText(Tmpfs);
+
+impl Serialize for TmpfsText {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Tmpfs { size, mode } = &self.0;
+        let mut table = serializer.serialize_map(None)?;
+        if let Some(size) = size {
+            table.serialize_entry("size", &size.to_string())?;
+        }
+        table.serialize_entry("mode", mode)?;
+        table.end()
+    }
+}
+
+/// Leaves out a volume's folder on the host, which each spawn finds from the volume's name.
+impl From<Mount> for MountFields {
+    fn from(mount: Mount) -> Self {
+        let Mount {
+            host,
+            guest,
+            writable,
+            kind,
+        } = mount;
+        let mut fields = Self {
+            host: None,
+            volume: None,
+            tmpfs: None,
+            guest,
+            writable: Some(writable),
+            copy: None,
+        };
+        match kind {
+            MountKind::Host => fields.host = Some(host),
+            MountKind::Volume { name, copies_image } => {
+                fields.volume = Some(name);
+                fields.copy = (!copies_image).then_some(false);
+            }
+            MountKind::Tmpfs(options) => fields.tmpfs = Some(TmpfsText(options)),
+        }
+        fields
+    }
 }
 
 impl TryFrom<MountFields> for Mount {
@@ -151,11 +203,15 @@ impl TryFrom<MountFields> for Mount {
         let mut mount = match (fields.host, fields.volume, fields.tmpfs) {
             (Some(host), None, None) => Self::read_only(host, fields.guest),
             (None, Some(name), None) => Self::volume(name, fields.guest),
-            (None, None, Some(options)) => Self::tmpfs(fields.guest, options),
+            (None, None, Some(TmpfsText(options))) => Self::tmpfs(fields.guest, options),
             _ => return Err("a mount needs exactly one of `host`, `volume` and `tmpfs`"),
         };
         mount.writable = fields.writable.unwrap_or(mount.writable);
-        Ok(mount)
+        match fields.copy {
+            Some(_) if mount.get_volume().is_none() => Err("only a volume takes `copy`"),
+            Some(false) => Ok(mount.without_copy()),
+            _ => Ok(mount),
+        }
     }
 }
 

@@ -39,7 +39,8 @@ impl Spec {
         self.image_as_is
     }
 
-    pub(crate) fn waits_healthy(&self) -> bool {
+    /// Whether the spawn waits for the image's `HEALTHCHECK`. sandkit does that, so a driver can ignore this.
+    pub fn waits_healthy(&self) -> bool {
         self.wait_healthy
     }
 

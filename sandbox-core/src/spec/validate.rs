@@ -32,6 +32,7 @@ impl Spec {
         if let Some(lifetime) = self.lifetime {
             validate_lifetime(lifetime)?;
         }
+        self.validate_single_source()?;
         self.validate_idle_timeout()?;
         self.validate_network_and_secrets()?;
         self.validate_membership()?;
@@ -204,7 +205,8 @@ impl Spec {
             after_restore: _,
             flatten_owners: _,
             files_only: _,
-            source: _,
+            snapshot: _,
+            archive: _,
             origin,
         } = self;
         let capabilities = &backend.capabilities;

@@ -11,12 +11,14 @@ use std::time::SystemTime;
 
 pub(crate) use self::mounting::{open_up_shared_volumes, prepare_volumes};
 use self::store::VolumeFolder;
+use serde::{Deserialize, Serialize};
+
 use crate::group::is_name_made_of;
 use crate::internal::blocking;
 use crate::{Backend, Capability, Error, ErrorKind, Filter, Mount, Result, Spec};
 
 /// Where a helper sandbox mounts a volume, to fill it or to empty it.
-const HELPER_MOUNT_POINT: &str = "/.sandkit-volume";
+pub const HELPER_MOUNT_POINT: &str = "/.sandkit-volume";
 const MAX_NAME_LENGTH: usize = 200;
 
 /// Describes a named volume to create. [`Mount::volume`] creates one too, with these defaults.
@@ -65,7 +67,7 @@ impl Volume {
 }
 
 /// A named volume that exists.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct VolumeInfo {
     /// The volume's name.
@@ -73,6 +75,7 @@ pub struct VolumeInfo {
     /// The labels with which the volume was created.
     pub labels: BTreeMap<String, String>,
     /// When the volume was created.
+    #[serde(with = "crate::serialized::timestamp")]
     pub created_at: SystemTime,
     /// The folder on the host that has the volume's files.
     pub path: PathBuf,

@@ -55,7 +55,7 @@ async fn spawn_helper(backend: &Backend, mut spec: Spec) -> Result<Sandbox> {
     if backend.capabilities().supports(Capability::User) {
         spec = spec.user("0:0");
     }
-    Box::pin(backend.spawn(spec.workdir("/"))).await
+    Ok(Box::pin(backend.spawn(spec.workdir("/"))).await?.internal())
 }
 
 /// The image's folder at `target`, with its real path. `None` if copying it would only shut other users out.
@@ -115,7 +115,7 @@ pub(crate) async fn open_up_shared_volumes(sandbox: &Sandbox) -> Result<()> {
         }
         drop(folder);
         if must_open_up && sandbox.capabilities().supports(Capability::SeveralUsers) {
-            open_up(sandbox, &mount.guest().join(".")).await?;
+            open_up(&sandbox.internal(), &mount.guest().join(".")).await?;
         }
     }
     Ok(())
