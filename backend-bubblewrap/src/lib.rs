@@ -10,12 +10,14 @@
 #![forbid(unsafe_code)]
 
 mod apparmor;
+mod builder;
 mod bwrap;
 mod launch;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use builder::{BubblewrapBuilder, BubblewrapUsers};
 use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
@@ -34,7 +36,7 @@ use sandkit_protocol::wire::ByteString;
 /// | `program` | The `bwrap` to run | The one on `PATH` |
 /// | `users` | `one` gives each sandbox a single user, who owns every file | `several`, where this user has the ids |
 /// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Bubblewrap;
 

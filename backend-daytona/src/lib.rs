@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod builder;
 mod control;
 mod log_stream;
 mod network;
@@ -34,6 +35,7 @@ mod toolbox;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use builder::DaytonaBuilder;
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SpecReport};
 use sandkit_remote::settings::Variables;

@@ -202,11 +202,17 @@ pub(crate) async fn require_same_kind_of_members(backend: &BackendState, group: 
 pub(crate) async fn list(backend: &BackendState, filter: &Filter) -> Result<Vec<SandboxInfo>> {
     let mut sandboxes = Vec::new();
     for listed in find_containers(&backend.engine, ID_LABEL.to_owned()).await? {
-        if let Some((descriptor, info)) = listed.sandbox()?
-            && (filter.get_group().is_none() || shares_groups(backend, &descriptor))
-        {
-            sandboxes.push(info);
+        let Some((descriptor, mut info)) = listed.sandbox()? else {
+            continue;
+        };
+        if !shares_groups(backend, &descriptor) {
+            if filter.get_group().is_some() {
+                continue;
+            }
+            let explanation = "its keeper is in another SANDKIT_HOME";
+            info.details.insert("other_home".into(), explanation.into());
         }
+        sandboxes.push(info);
     }
     Ok(sandboxes)
 }

@@ -39,6 +39,7 @@
 
 mod agent_volume;
 mod backend;
+mod builder;
 mod capabilities;
 mod caveats;
 mod changes;
@@ -67,6 +68,7 @@ mod storage;
 
 use std::sync::Arc;
 
+pub use builder::{DockerBuilder, DockerChannel};
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SpecReport};
 
@@ -99,7 +101,7 @@ const NAME: &str = "docker";
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Docker;
 

@@ -29,6 +29,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod builder;
 mod control;
 mod create;
 mod envd;
@@ -42,6 +43,7 @@ mod template_size;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use builder::{E2bBuilder, E2bPorts};
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Capability, Result, SpecReport};
 use sandkit_remote::settings::Variables;

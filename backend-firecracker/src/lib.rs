@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod builder;
 mod failed_start;
 mod installation;
 mod kernel;
@@ -18,6 +19,7 @@ mod launch;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use builder::FirecrackerBuilder;
 use installation::Installation;
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
@@ -37,7 +39,7 @@ use sandkit_host::{
 /// | `memory` | For a sandbox whose spec sets none | 1GiB |
 /// | `cpu_check` | `off` tries KVM on a CPU that reports no virtualisation | `on` |
 /// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Firecracker;
 

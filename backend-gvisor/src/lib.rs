@@ -9,6 +9,7 @@
 #![cfg(target_os = "linux")]
 #![forbid(unsafe_code)]
 
+mod builder;
 mod bundle;
 mod caveats;
 mod launch;
@@ -16,6 +17,7 @@ mod runsc;
 
 use std::sync::Arc;
 
+pub use builder::{GvisorBuilder, GvisorPlatform, GvisorTerminal};
 use runsc::Runsc;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
@@ -33,7 +35,7 @@ use sandkit_host::{
 /// | `platform` | `systrap`, `ptrace` or `kvm` | `systrap` where `runsc` has it, or else `ptrace` |
 /// | `terminal` | `basic` accepts the terminals of a `runsc` from before October 2024 | `whole` |
 /// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Gvisor;
 

@@ -37,6 +37,7 @@ mod api;
 mod api_error;
 mod autoscaler;
 mod backend;
+mod builder;
 mod caveats;
 mod channel;
 mod client;
@@ -61,6 +62,7 @@ mod watch;
 
 use std::sync::Arc;
 
+pub use builder::{KubernetesBuilder, KubernetesNetwork};
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Result, SpecReport};
 
@@ -84,7 +86,7 @@ const NAME: &str = "kubernetes";
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Kubernetes;
 

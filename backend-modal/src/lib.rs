@@ -32,6 +32,7 @@
 
 #![forbid(unsafe_code)]
 
+mod builder;
 mod control;
 mod grpc;
 mod images;
@@ -50,6 +51,7 @@ mod watchdog;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use builder::ModalBuilder;
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Error, ErrorKind, Isolation, Result, SpecReport};
 use sandkit_remote::settings::Variables;

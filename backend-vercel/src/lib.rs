@@ -27,6 +27,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod builder;
 mod commands;
 mod control;
 mod credentials;
@@ -35,6 +36,7 @@ mod wire;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use builder::VercelBuilder;
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Result, SpecReport};
 use sandkit_remote::settings::Variables;

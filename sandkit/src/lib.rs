@@ -22,7 +22,7 @@
 //!     let sandbox = backend.spawn(Spec::image("host")).await?;
 //!
 //!     sandbox.files().write("hello.py", "print(6 * 7)").await?;
-//!     let output = sandbox.exec(Command::shell("python3 hello.py")).await?;
+//!     let output = sandbox.exec(Command::shell("python3 hello.py")).await?.check()?;
 //!     assert_eq!(output.stdout_text(), "42\n");
 //!
 //!     sandbox.teardown().await
@@ -31,6 +31,25 @@
 //!
 //! [`open`] gives a [`Backend`], which spawns a [`Sandbox`] from a [`Spec`]. A sandbox runs a [`Command`] and offers
 //! its [`Files`]. Every failure is an [`Error`] with an [`ErrorKind`]. [`register`] adds a backend of your own.
+//!
+//! # Which call to use
+//!
+//! | To | Use |
+//! |---|---|
+//! | Open a backend | [`open`] with a string, or a builder in [`backends`] |
+//! | Run a command, and fail if it fails | [`Sandbox::exec`], [`Output::check`] |
+//! | Read the output as it comes | [`Sandbox::stream`], [`Events::lines`] |
+//! | Keep a shell's folder and variables between commands | [`Sandbox::session`], [`Sandbox::named_session`] |
+//! | Run a server, and reach it | [`Sandbox::start`], [`Process::wait_ready`], [`Sandbox::expose`] |
+//! | Copy a project in, and results out | [`Files::upload_dir_with`], [`Files::download_dir`] |
+//! | Let the sandbox contact chosen hosts | [`Spec::allow`], [`Spec::secret`] |
+//! | Save or clone a sandbox | [`Sandbox::snapshot`], [`Sandbox::fork`] |
+//! | Reach a sandbox from another process | [`Spec::detached`], [`connect`], [`connect_at`] |
+//! | Watch, change or deny commands and file calls | [`Backend::with_middleware`], [`wrap_backends`] |
+//! | Store a spec or a result | serde, on [`Spec`], [`Output`], [`SandboxInfo`] and the other values |
+//! | Unit-test your code with no runtime | The module `fake`, under the feature `fake` |
+//!
+//! The page of [`sandkit_core`] has more calls, and the rules for failures, cancellation and clean-up.
 //!
 //! # Cargo features
 //!
@@ -50,6 +69,7 @@
 //! | `modal` | Sandboxes on Modal, through a gRPC API that Modal does not support for third parties. Off by default | Any |
 //! | `virtual` | A shell and a file system inside this process, with no native programs | Any |
 //! | `tools` | The module `tools`: tools for a model, and workspaces | Any |
+//! | `fake` | The module `fake`: a scripted backend for your unit tests. Off by default | Any |
 //! | `interpreter` | The module `interpreter`, which runs cells of code that keep their state. Off by default | Any |
 //! | `build` | The module `build`, which builds Dockerfiles. Off by default | Unix |
 //! | `compose` | The modules `build` and `compose`, which runs compose files. Off by default | Unix |
@@ -68,31 +88,40 @@ pub use sandkit_build as build;
 #[cfg(all(feature = "compose", unix))]
 pub use sandkit_compose as compose;
 pub use sandkit_core::*;
+#[cfg(feature = "fake")]
+pub use sandkit_fake as fake;
 #[cfg(feature = "interpreter")]
 pub use sandkit_interpreter as interpreter;
 #[cfg(feature = "tools")]
 pub use sandkit_tools as tools;
 
-/// The built-in backends, for a [`Registry`] of your own.
+/// The built-in backends. Each is a factory for a [`Registry`], and has a `builder()` for its settings, if it has any.
+///
+/// ```no_run
+/// # #[cfg(all(feature = "docker", unix))]
+/// # async fn example() -> sandkit::Result<()> {
+/// let docker = sandkit::backends::Docker::builder().host("unix:///run/docker.sock").open().await?;
+/// # Ok(()) }
+/// ```
 pub mod backends {
     #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
-    pub use sandkit_bubblewrap::Bubblewrap;
+    pub use sandkit_bubblewrap::{Bubblewrap, BubblewrapBuilder, BubblewrapUsers};
     #[cfg(feature = "daytona")]
-    pub use sandkit_daytona::Daytona;
+    pub use sandkit_daytona::{Daytona, DaytonaBuilder};
     #[cfg(all(feature = "docker", unix))]
-    pub use sandkit_docker::Docker;
+    pub use sandkit_docker::{Docker, DockerBuilder, DockerChannel};
     #[cfg(feature = "e2b")]
-    pub use sandkit_e2b::E2b;
+    pub use sandkit_e2b::{E2b, E2bBuilder, E2bPorts};
     #[cfg(all(feature = "firecracker", target_os = "linux"))]
-    pub use sandkit_firecracker::Firecracker;
+    pub use sandkit_firecracker::{Firecracker, FirecrackerBuilder};
     #[cfg(all(feature = "gvisor", target_os = "linux"))]
-    pub use sandkit_gvisor::Gvisor;
+    pub use sandkit_gvisor::{Gvisor, GvisorBuilder, GvisorPlatform, GvisorTerminal};
     #[cfg(all(feature = "kubernetes-any-version", unix))]
-    pub use sandkit_kubernetes::Kubernetes;
+    pub use sandkit_kubernetes::{Kubernetes, KubernetesBuilder, KubernetesNetwork};
     #[cfg(feature = "modal")]
-    pub use sandkit_modal::Modal;
+    pub use sandkit_modal::{Modal, ModalBuilder};
     #[cfg(feature = "vercel")]
-    pub use sandkit_vercel::Vercel;
+    pub use sandkit_vercel::{Vercel, VercelBuilder};
     #[cfg(feature = "virtual")]
     pub use sandkit_virtual::Virtual;
 }
@@ -103,6 +132,7 @@ static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| RwLock::new(built
 fn built_in_registry() -> Registry {
     // `auto` prefers backends in this order. The built-in names are valid, so no registration fails.
     let mut registry = Registry::new();
+    registry.wrap_backends(internal::apply_global_wrappers);
     #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
     registry.register(backends::Bubblewrap::new()).ok();
     #[cfg(all(feature = "docker", unix))]
@@ -149,7 +179,22 @@ pub async fn open(backend: &str) -> Result<Backend> {
 ///
 /// [`Gone`](ErrorKind::Gone) if the sandbox has ended, or any error of [`open`].
 pub async fn connect(id: &SandboxId) -> Result<Sandbox> {
-    open(id.backend()).await?.connect(id).await
+    registry().connect(id).await
+}
+
+/// Like [`connect`], with the backend's settings that `locator` holds.
+///
+/// ```no_run
+/// # async fn example() -> sandkit::Result<()> {
+/// let sandbox = sandkit::connect_at(&"docker-0123456789abcdef?context=builder".parse()?).await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Those of [`connect`].
+pub async fn connect_at(locator: &Locator) -> Result<Sandbox> {
+    registry().connect_at(locator).await
 }
 
 /// Makes your own backend available to [`open`] throughout this process.
@@ -165,6 +210,19 @@ pub fn register(factory: impl driver::BackendFactory) -> Result<()> {
         .write()
         .unwrap_or_else(PoisonError::into_inner)
         .register(factory)
+}
+
+/// Passes every backend that this process opens from now on through `wrapper`, so that middleware, records or a quota
+/// hold everywhere. This covers [`open`], [`connect`], [`connect_at`] and the builders in [`backends`], but not a
+/// [`Registry`] of your own. A later wrapper goes around the earlier ones.
+///
+/// ```no_run
+/// # fn example(records: sandkit::Records) {
+/// sandkit::wrap_backends(move |backend| backend.with_records(&records));
+/// # }
+/// ```
+pub fn wrap_backends(wrapper: impl Fn(Backend) -> Backend + Send + Sync + 'static) {
+    internal::add_global_wrapper(wrapper);
 }
 
 /// A copy of the registry that [`open`] uses.
