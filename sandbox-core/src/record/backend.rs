@@ -5,16 +5,18 @@ use std::sync::Arc;
 use sandkit_support::CleanupGuard;
 
 use super::connection_log::RecordTarget;
+use super::entry::millis;
 use super::sandbox::{Ownership, RecordedSandbox};
-use super::truncate::truncate;
+use super::truncate::{truncate, truncate_labels};
 use super::writer::RecordWriter;
 use super::writer_thread::WriterThread;
-use super::{Activity, Records};
+use super::{Activity, Records, ends, owner};
 use crate::driver::{
     BackendDriver, ConnectRequest, Description, GcRequest, ObserveRequest, Opened, Origin, SpawnRequest, StartRequest,
     TeardownRequest, async_trait,
 };
-use crate::{Backend, Capability, Error, GcReport, Network, Result, SandboxInfo};
+use crate::internal::blocking;
+use crate::{Backend, ByteSize, Capability, Error, GcReport, Network, Result, SandboxId, SandboxInfo, Secret};
 
 /// Pruning lists the whole folder, so only about one spawn in this many does it.
 const SPAWNS_PER_PRUNE: u32 = 16;
@@ -51,7 +53,13 @@ struct RecordingBackend {
 
 impl RecordingBackend {
     /// Wraps a sandbox's driver, and subscribes to the connections that its proxy carries.
-    async fn wrap_sandbox(&self, opened: Opened, writer: RecordWriter, ownership: Ownership) -> Result<Opened> {
+    async fn wrap_sandbox(
+        &self,
+        opened: Opened,
+        writer: RecordWriter,
+        ownership: Ownership,
+        secrets: &[Secret],
+    ) -> Result<Opened> {
         let writer = Arc::new(writer);
         if self.describe().capabilities.supports(Capability::ProxiedEgress) {
             let writer = Arc::clone(&writer);
@@ -61,8 +69,29 @@ impl RecordingBackend {
             opened.driver.observe(request).await?;
         }
         let backend = Arc::clone(&self.inner);
-        let recorded = RecordedSandbox::new(opened.driver, backend, writer, self.records.diff_timeout, ownership);
+        let records = self.settings_for(&opened.info.id).await?;
+        let recorded = RecordedSandbox::new(&opened, backend, writer, records, ownership);
+        for secret in secrets.iter().chain(&opened.info.secrets) {
+            recorded.mask(secret);
+        }
         Ok(Opened::new(Arc::new(recorded), opened.info))
+    }
+
+    /// This client's settings, with whatever more the sandbox's first client asked to keep.
+    async fn settings_for(&self, id: &SandboxId) -> Result<Records> {
+        let mut records = self.records.clone();
+        let path = records.path(id);
+        let first_entry = blocking(move || Ok(ends::open(&path).ok().and_then(|file| ends::first_entry(&file).ok())));
+        if let Some(Activity::Spawned {
+            output_cap,
+            diff_after_commands,
+            ..
+        }) = first_entry.await?.map(|entry| entry.activity)
+        {
+            records.output_cap = records.output_cap.or(output_cap.map(ByteSize::bytes));
+            records.diffs_after_commands |= diff_after_commands;
+        }
+        Ok(records)
     }
 
     /// The entries that start the record of a new sandbox.
@@ -72,6 +101,11 @@ impl RecordingBackend {
             from: restored_from,
             network: info.network.clone(),
             secrets: info.secrets.clone(),
+            labels: truncate_labels(&info.labels),
+            lifetime_ms: info.expires_at.duration_since(info.created_at).ok().map(millis),
+            owner: if info.detached { None } else { owner::this_process() },
+            output_cap: self.records.output_cap.map(ByteSize::as_u64),
+            diff_after_commands: self.records.diffs_after_commands,
         }];
         entries.extend(self.missing_parts(info));
         entries
@@ -123,6 +157,7 @@ impl BackendDriver for RecordingBackend {
             Origin::Snapshot { id, .. } => id.to_string(),
             Origin::Layer(_) => "an archive".into(),
         });
+        let secrets = request.spec.get_secrets().to_vec();
         let opened = self.inner.spawn(request).await?;
         let driver = Arc::clone(&opened.driver);
         let teardown = CleanupGuard::new("tear down a sandbox that has no record", async move {
@@ -143,7 +178,7 @@ impl BackendDriver for RecordingBackend {
         } else {
             Ownership::Owner
         };
-        let recorded = self.wrap_sandbox(opened, writer, ownership).await?;
+        let recorded = self.wrap_sandbox(opened, writer, ownership, &secrets).await?;
         teardown.disarm();
         Ok(recorded)
     }
@@ -160,7 +195,7 @@ impl BackendDriver for RecordingBackend {
             }
             writer.flush().await;
         }
-        self.wrap_sandbox(opened, writer, Ownership::NotOwner).await
+        self.wrap_sandbox(opened, writer, Ownership::NotOwner, &[]).await
     }
 
     async fn start(&self, request: StartRequest) -> Result<Opened> {
@@ -174,7 +209,7 @@ impl BackendDriver for RecordingBackend {
             error: None,
         });
         writer.flush().await;
-        self.wrap_sandbox(opened, writer, Ownership::NotOwner).await
+        self.wrap_sandbox(opened, writer, Ownership::NotOwner, &[]).await
     }
 
     async fn gc(&self, request: GcRequest) -> Result<GcReport> {

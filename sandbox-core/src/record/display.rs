@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{Activity, Entry, Witness};
+use crate::DifferenceKind;
 use crate::internal::escaped;
 
 impl fmt::Display for Entry {
@@ -19,46 +20,68 @@ impl fmt::Display for Entry {
             humantime::format_rfc3339_millis(self.time),
             escaped(kind),
             escaped(text.trim())
-        )
+        )?;
+        if let Activity::Output { text, .. } = &self.activity {
+            // The bar keeps a line of output from passing for an entry.
+            for line in printable_lines(text) {
+                write!(f, "\n  | {line}")?;
+            }
+        }
+        Ok(())
     }
 }
 
 /// The word for the kind of `activity`, and its details.
-fn describe(activity: &Activity) -> (&str, String) {
+pub(super) fn describe(activity: &Activity) -> (&str, String) {
     match activity {
         Activity::Spawned {
             image,
             from,
             network,
             secrets,
+            labels,
+            ..
         } => {
+            let labels: String = labels
+                .iter()
+                .map(|(key, value)| format!("; label {key}={value}"))
+                .collect();
             let secrets: String = secrets.iter().map(|secret| format!("; secret {secret}")).collect();
             (
                 "spawned",
-                format!("{image}{}; network: {network}{secrets}", prefixed(" from ", from)),
+                format!(
+                    "{image}{}; network: {network}{secrets}{labels}",
+                    prefixed(" from ", from)
+                ),
             )
         }
         Activity::Lifecycle { call, detail, error } => (call, format!("{detail}{}", prefixed(" failed: ", error))),
-        Activity::Ended { cause } => ("ended", cause.clone()),
+        Activity::Ended { cause, .. } => ("ended", cause.clone()),
         Activity::Command {
             process,
             argv,
             cwd,
             user,
             error,
+            line,
+            session,
+            ..
         } => {
             let process = process.as_ref().map_or("-", |id| id.as_str());
-            let words: Vec<_> = argv.iter().map(|word| shell_quoted(word)).collect();
+            let (line, session) = match line {
+                Some(line) => (line.clone(), format!(", session{}", prefixed(" ", session))),
+                None => (joined_argv(argv), String::new()),
+            };
             (
                 "command",
                 format!(
-                    "[{process}] {} (in {cwd}{}){}",
-                    words.join(" "),
+                    "[{process}] {line} (in {cwd}{}{session}){}",
                     prefixed(" as ", user),
                     prefixed(" failed: ", error)
                 ),
             )
         }
+        Activity::Output { process, stream, .. } => (stream, format!("[{process}]")),
         Activity::Exit {
             process,
             outcome,
@@ -98,7 +121,13 @@ fn describe(activity: &Activity) -> (&str, String) {
         Activity::Refused { host, port: 0, reason } => ("refused", format!("{host}: {reason}")),
         Activity::Refused { host, port, reason } => ("refused", format!("{host}:{port}: {reason}")),
         Activity::Inbound { port } => ("inbound", format!("port {port}")),
-        Activity::Changed { kind, path } => ("diff", format!("{} {path}", format!("{kind:?}").to_lowercase())),
+        Activity::Changed { kind, path, after } => {
+            let process = after.as_ref().map(|process| format!("[{process}] "));
+            (
+                "diff",
+                format!("{}{} {path}", process.unwrap_or_default(), kind_name(*kind)),
+            )
+        }
         Activity::Usage {
             cpu_ms,
             memory,
@@ -116,6 +145,25 @@ fn describe(activity: &Activity) -> (&str, String) {
         Activity::Missing { part, reason } => ("missing", format!("{part}: {reason}")),
         Activity::Unknown => ("unknown", "written by a later sandkit".into()),
     }
+}
+
+pub(super) fn kind_name(kind: DifferenceKind) -> &'static str {
+    match kind {
+        DifferenceKind::Added => "added",
+        DifferenceKind::Changed => "changed",
+        DifferenceKind::Deleted => "deleted",
+    }
+}
+
+/// The lines of `text`, [`escaped`] but for their tabs.
+pub(super) fn printable_lines(text: &str) -> impl Iterator<Item = String> {
+    text.lines()
+        .map(|line| Vec::from_iter(line.split('\t').map(escaped)).join("\t"))
+}
+
+/// `argv` as a shell would take it.
+pub(super) fn joined_argv(argv: &[String]) -> String {
+    Vec::from_iter(argv.iter().map(|word| shell_quoted(word))).join(" ")
 }
 
 fn shell_quoted(word: &str) -> String {

@@ -1,5 +1,7 @@
 //! One line of a record.
 
+use std::collections::BTreeMap;
+use std::ops::Not;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -49,6 +51,19 @@ pub enum Activity {
         from: Option<String>,
         network: Network,
         secrets: Vec<Secret>,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        labels: BTreeMap<String, String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        lifetime_ms: Option<u64>,
+        /// Names the process with which the sandbox ends. A detached sandbox has none.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<String>,
+        /// The value of [`Records::keep_output`](super::Records::keep_output), which later clients follow.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        output_cap: Option<u64>,
+        /// The value of [`Records::diff_after_commands`](super::Records::diff_after_commands), likewise.
+        #[serde(default, skip_serializing_if = "Not::not")]
+        diff_after_commands: bool,
     },
     /// A `call` on the whole sandbox, such as `pause`, `snapshot`, `set_network` or `forward`.
     #[non_exhaustive]
@@ -59,7 +74,12 @@ pub enum Activity {
     },
     /// The sandbox ended, in the way that `cause` says.
     #[non_exhaustive]
-    Ended { cause: String },
+    Ended {
+        cause: String,
+        /// The name of a [`RecordOutcome`](super::RecordOutcome).
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        outcome: Option<String>,
+    },
     /// A command was sent. It has no `process` if sending it failed.
     #[non_exhaustive]
     Command {
@@ -68,6 +88,18 @@ pub enum Activity {
         cwd: String,
         user: Option<String>,
         error: Option<String>,
+        /// The line that a session was given. `argv` then has the script that runs the line.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        line: Option<String>,
+        /// The session's name, if it has one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        session: Option<String>,
+        /// Whether [`Sandbox::start`](crate::Sandbox::start) sent the command.
+        #[serde(default, skip_serializing_if = "Not::not")]
+        background: bool,
+        /// Whether sandkit sent the command for its own work, such as a pool's check.
+        #[serde(default, skip_serializing_if = "Not::not")]
+        internal: bool,
     },
     /// A command's `outcome`: `exited`, `signalled`, `timed_out`, `out_of_memory` or `not_started`;
     /// or `cancelled` by its caller, or `unknown` after a fault.
@@ -110,9 +142,14 @@ pub enum Activity {
     /// The host connected to a `port` inside, as for a preview.
     #[non_exhaustive]
     Inbound { port: u16 },
-    /// A path differed from the image at the teardown.
+    /// A path differed from the image at the teardown, or began to differ `after` a command.
     #[non_exhaustive]
-    Changed { kind: DifferenceKind, path: String },
+    Changed {
+        kind: DifferenceKind,
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        after: Option<ProcessId>,
+    },
     /// What the sandbox had used, and what still ran, at the teardown.
     #[non_exhaustive]
     Usage {
@@ -120,9 +157,19 @@ pub enum Activity {
         memory: u64,
         processes: Vec<String>,
     },
-    /// The record lacks a `part`: `connections`, `refusals`, `commands`, `files`, `diff`, `usage` or `entries`.
+    /// The record lacks a `part`: `connections`, `refusals`, `commands`, `files`, `reads`, `output`, `diff`,
+    /// `changes` (a diff after a command), `usage` or `entries`.
     #[non_exhaustive]
     Missing { part: String, reason: String },
+    /// What a command wrote to a `stream`, which is `stdout` or `stderr`. Past the cap of
+    /// [`Records::keep_output`](super::Records::keep_output), `text` says in its middle that `dropped` bytes are left out.
+    #[non_exhaustive]
+    Output {
+        process: ProcessId,
+        stream: String,
+        text: String,
+        dropped: u64,
+    },
     /// Something that a later release writes.
     #[serde(other)]
     Unknown,
@@ -171,7 +218,7 @@ impl Entry {
     pub(super) fn new(activity: Activity, time: SystemTime) -> Self {
         let is_from_guest = matches!(
             activity,
-            Activity::Exit { .. } | Activity::Changed { .. } | Activity::Usage { .. }
+            Activity::Exit { .. } | Activity::Output { .. } | Activity::Changed { .. } | Activity::Usage { .. }
         );
         let witness = if is_from_guest { Witness::Guest } else { Witness::Host };
         Self {
@@ -187,12 +234,12 @@ pub(super) fn millis(duration: std::time::Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-mod rfc3339 {
+pub(super) mod rfc3339 {
     use std::time::SystemTime;
 
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
-    pub(super) fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    pub(in crate::record) fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&humantime::format_rfc3339_millis(*time))
     }
 

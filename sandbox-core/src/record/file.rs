@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use sandkit_support::{LogFailure, lock};
 
 use super::file_call::FileCall;
-use super::{Activity, Entry};
+use super::{Activity, Entry, RecordOutcome, ends};
 
 /// Notices of omitted entries may fill all of a record but the last sixteenth, which is kept for `Ended`.
 const NOTICE_SIXTEENTHS: u64 = 15;
@@ -27,10 +27,12 @@ pub(super) struct Budget {
 impl Budget {
     pub(super) fn of(activity: &Activity) -> Self {
         let (part, sixteenths) = match activity {
+            Activity::Output { .. } => ("output", 3),
             Activity::Refused { .. } => ("refusals", 4),
             Activity::Allowed { .. } | Activity::Closed { .. } | Activity::Inbound { .. } => ("connections", 8),
             Activity::File { .. } => ("files", 10),
             Activity::Command { .. } | Activity::Exit { .. } => ("commands", 12),
+            Activity::Changed { after: Some(_), .. } => ("changes", 3),
             Activity::Changed { .. } => ("diff", 13),
             Activity::Ended { .. } => ("entries", 16),
             _ => ("entries", 14),
@@ -91,6 +93,15 @@ impl RecordFile {
             self.append_notice(budget.part, "the record has no room for more of them", entry.time)?;
         }
         Ok(())
+    }
+
+    /// Appends the end, with `outcome` or else that of the last command. A list then need not search for that command,
+    /// which may precede a long diff.
+    pub(super) fn append_end(&self, cause: String, outcome: Option<RecordOutcome>, time: SystemTime) {
+        let of_last_command = || RecordOutcome::of_last_command(&ends::open(&self.path).ok()?).ok();
+        let outcome = outcome.or_else(of_last_command).map(|outcome| outcome.name().into());
+        let entry = Entry::new(Activity::Ended { cause, outcome }, time);
+        self.append(&entry, Budget::of(&entry.activity));
     }
 
     /// Writes down that `count` entries found the writer thread's queue full.

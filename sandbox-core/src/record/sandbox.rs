@@ -5,31 +5,37 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use sandkit_support::lock;
+use futures_util::TryStreamExt;
+use sandkit_support::{LogFailure, lock};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::Activity;
+use super::changes::ChangeTracker;
 use super::file::Budget;
 use super::file_call::FileCall;
+use super::output::{OutputPolicy, SecretValues};
+use super::reports::{REPLY_TIMEOUT, SandboxReporter};
 use super::running::RunningCommands;
-use super::summary::{REPLY_TIMEOUT, record_summary};
 use super::truncate::{truncate, truncate_list};
 use super::writer::RecordWriter;
+use super::{Activity, RecordOutcome, Records};
 use crate::driver::scan::{FindRequest, ScanItem, ScanRequest};
 use crate::driver::{
-    Attributes, AttributesRequest, BackendDriver, CommitRequest, Control, ControlRequest, DialRequest, Dialled, Done,
-    DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding,
-    InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, PauseRequest,
-    ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, RestoreRequest, ResumeRequest, SandboxDriver,
-    SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, StopRequest, TeardownRequest, TreeItem,
-    UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
+    AttachRequest, Attributes, AttributesRequest, BackendDriver, CommitRequest, Control, ControlRequest, DialRequest,
+    Dialled, Done, DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest,
+    Forwarding, InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, Opened,
+    PauseRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, RestoreRequest, ResumeRequest,
+    SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, StopRequest, TeardownRequest,
+    TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
 use crate::guards::snapshot_deletion_guard;
 use crate::{
     Capabilities, Capability, Entry, ErrorKind, Exit, GuestPath, ImageInfo, Metadata, ProcessId, Result, SandboxInfo,
-    SnapshotInfo, WatchEvent,
+    Secret, SnapshotInfo, WatchEvent,
 };
+
+/// The `cause` of an end that a client's teardown brought about, and so of one that follows a diff.
+pub(super) const TORN_DOWN: &str = "torn down";
 
 /// Whether dropping a client's driver ends the sandbox.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,8 +54,10 @@ pub(super) struct RecordedSandbox {
     ownership: Ownership,
     has_summary: AtomicBool,
     has_ended: AtomicBool,
-    /// The work folder, if it is a large workspace.
-    workspace_folder: OnceLock<GuestPath>,
+    reporter: Arc<SandboxReporter>,
+    changes: Option<Arc<ChangeTracker>>,
+    /// Set if the record keeps output.
+    secret_values: Option<Arc<SecretValues>>,
     running: Arc<RunningCommands>,
     /// Tasks that wait for the commands from `start`, whose callers may never do so.
     exit_waiters: Mutex<JoinSet<()>>,
@@ -80,24 +88,48 @@ async fn with_entry<T>(call: impl Future<Output = Result<T>>, queue_entry: impl 
 
 impl RecordedSandbox {
     pub(super) fn new(
-        inner: Arc<dyn SandboxDriver>,
+        opened: &Opened,
         backend: Arc<dyn BackendDriver>,
         writer: Arc<RecordWriter>,
-        diff_timeout: Duration,
+        records: Records,
         ownership: Ownership,
     ) -> Self {
+        let capabilities = backend.describe().capabilities;
+        let diff_timeout = records.diff_timeout;
+        let output_policy = records.output_cap.map(|cap| OutputPolicy {
+            cap,
+            secrets: Arc::default(),
+        });
+        let reporter = Arc::new(SandboxReporter::new(Arc::clone(&opened.driver), Arc::clone(&writer)));
+        let tracks_changes = records.diffs_after_commands && capabilities.supports(Capability::Diff);
+        let new_tracker = || {
+            Arc::new(ChangeTracker::new(
+                Arc::clone(&reporter),
+                records,
+                opened.info.id.clone(),
+            ))
+        };
         Self {
-            inner,
-            capabilities: backend.describe().capabilities,
+            inner: Arc::clone(&opened.driver),
+            capabilities,
             backend,
-            running: RunningCommands::new(Arc::clone(&writer)),
+            secret_values: output_policy.as_ref().map(|policy| Arc::clone(&policy.secrets)),
+            running: RunningCommands::new(Arc::clone(&writer), output_policy),
             writer,
             diff_timeout,
             ownership,
             has_summary: AtomicBool::new(false),
             has_ended: AtomicBool::new(false),
-            workspace_folder: OnceLock::new(),
+            changes: tracks_changes.then(new_tracker),
+            reporter,
             exit_waiters: Mutex::default(),
+        }
+    }
+
+    /// Keeps the value of `secret` out of the recorded output.
+    pub(super) fn mask(&self, secret: &Secret) {
+        if let Some(values) = &self.secret_values {
+            values.add(secret);
         }
     }
 
@@ -153,7 +185,11 @@ impl RecordedSandbox {
         let argv = truncate_list(request.argv.iter());
         let cwd = truncate(&request.cwd);
         let user = request.user.as_ref().map(truncate);
+        let line = request.session.as_ref().map(|call| truncate(call.line()));
+        let session = request.session.as_ref().and_then(|call| call.name()).map(truncate);
         let mode = request.mode;
+        let background = mode == ExecMode::Start;
+        let internal = request.is_internal;
         let process = OnceLock::new();
         let send = async {
             let execution = self.inner.exec(request).await?;
@@ -167,23 +203,47 @@ impl RecordedSandbox {
                 cwd: cwd.clone(),
                 user: user.clone(),
                 error,
+                line: line.clone(),
+                session: session.clone(),
+                background,
+                internal,
             });
         };
         let mut execution = with_entry(send, queue_entry).await?;
-        execution.events = self.running.track(execution.id.clone(), mode, execution.events);
-        if mode == ExecMode::Start {
-            self.spawn_exit_waiter(execution.id.clone());
+        let keeps_output = !internal && self.running.keep_output(&execution.id, mode);
+        let changes = if background || internal {
+            None
+        } else {
+            self.changes.clone()
+        };
+        execution.events = self
+            .running
+            .track(execution.id.clone(), mode, execution.events, changes);
+        if background {
+            self.spawn_exit_waiter(execution.id.clone(), keeps_output);
         }
         Ok(execution)
     }
 
-    fn spawn_exit_waiter(&self, process: ProcessId) {
+    fn spawn_exit_waiter(&self, process: ProcessId, keeps_output: bool) {
         let sandbox = Arc::clone(&self.inner);
         let running = Arc::clone(&self.running);
         let mut waiters = lock(&self.exit_waiters);
         // A finished task stays in the set until it is joined.
         while waiters.try_join_next().is_some() {}
         waiters.spawn(async move {
+            if keeps_output {
+                let read = async {
+                    let mut events = sandbox.attach(AttachRequest::new(process.clone(), 0)).await?.events;
+                    while let Some(event) = events.try_next().await? {
+                        running.add_output(&process, &event);
+                    }
+                    Ok(())
+                };
+                let read: Result<()> = read.await;
+                read.log_failure("read a background command's output for the record");
+                running.record_output(&process);
+            }
             if let Ok(exit) = sandbox.wait(WaitRequest::new(process.clone())).await {
                 running.record_exit(&process, &exit);
             }
@@ -192,27 +252,24 @@ impl RecordedSandbox {
 
     async fn record_summary_or_end(&self) {
         match timeout(REPLY_TIMEOUT, self.inner.info(InfoRequest::new())).await {
-            Ok(Err(error)) if error.kind() == ErrorKind::Gone => self.record_end(error.message()),
+            Ok(Err(error)) if error.kind() == ErrorKind::Gone => {
+                let outcome = error.end_cause().and_then(RecordOutcome::of_end_cause);
+                self.record_end(error.message(), outcome);
+            }
             _ => {
-                let workspace_folder = self.workspace_folder.get();
-                record_summary(
-                    &*self.inner,
-                    &self.writer,
-                    &self.capabilities,
-                    self.diff_timeout,
-                    workspace_folder,
-                )
-                .await;
+                self.reporter
+                    .record_before_teardown(&self.capabilities, self.diff_timeout)
+                    .await;
             }
         }
     }
 
-    /// Queues the record's last entries, once.
-    fn record_end(&self, cause: &str) {
+    /// Queues the record's last entries, once. With no `outcome`, the last command decides.
+    fn record_end(&self, cause: &str, outcome: Option<RecordOutcome>) {
         if !self.has_ended.swap(true, Ordering::Relaxed) {
             self.running.record_all_cancelled();
             self.writer.queue_omitted_counts();
-            self.writer.queue(Activity::Ended { cause: truncate(cause) });
+            self.writer.queue_end(truncate(cause), outcome);
         }
     }
 }
@@ -223,7 +280,7 @@ impl Drop for RecordedSandbox {
             if !*self.has_summary.get_mut() && self.capabilities.supports(Capability::Diff) {
                 self.writer.queue(Activity::missing("diff", "only `teardown` takes it"));
             }
-            self.record_end("its owner dropped it");
+            self.record_end("its owner dropped it", None);
         }
         self.running.record_client_left();
     }
@@ -246,6 +303,9 @@ impl SandboxDriver for RecordedSandbox {
     async fn wait(&self, request: WaitRequest) -> Result<Exit> {
         let process = request.id.clone();
         let exit = self.inner.wait(request).await?;
+        timeout(REPLY_TIMEOUT, self.running.wait_for_output(&process))
+            .await
+            .ok();
         self.running.record_exit(&process, &exit);
         self.writer.flush().await;
         Ok(exit)
@@ -267,7 +327,7 @@ impl SandboxDriver for RecordedSandbox {
         }
         let result = self.inner.teardown(request).await;
         if result.is_ok() {
-            self.record_end("torn down");
+            self.record_end(TORN_DOWN, None);
         }
         self.writer.flush().await;
         result
@@ -347,6 +407,7 @@ impl SandboxDriver for RecordedSandbox {
     }
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
+        self.mask(&request.secret);
         let detail = request.secret.to_string();
         self.record_lifecycle_call("supply_secret", &detail, self.inner.supply_secret(request))
             .await
@@ -402,7 +463,7 @@ impl SandboxDriver for RecordedSandbox {
 
     async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
         if request.is_large_workspace {
-            self.workspace_folder.get_or_init(|| request.at.path.clone());
+            self.reporter.workspace_folder.get_or_init(|| request.at.path.clone());
         }
         self.inner.scan(request).await
     }

@@ -9,6 +9,8 @@ use sandkit_support::LogFailure;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use super::entry::VERSION;
+use super::liveness::BackendOpener;
+use super::output::MAX_OUTPUT_CAP;
 use super::writer_thread::flush_all_records;
 use super::{Activity, Entry};
 use crate::internal::{Home, blocking};
@@ -18,7 +20,7 @@ const EXTENSION: &str = "jsonl";
 const MAX_RECORDS: usize = 4096;
 const MIN_RECORD_SIZE: ByteSize = ByteSize::bytes(64 * 1024);
 /// Longer than any line that sandkit writes.
-const MAX_LINE_BYTES: u64 = 1 << 20;
+pub(super) const MAX_LINE_BYTES: u64 = 1 << 20;
 const FOLLOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A folder with a record for each sandbox. See [`Backend::with_records`](crate::Backend::with_records).
@@ -28,6 +30,9 @@ pub struct Records {
     pub(super) max_size: ByteSize,
     max_total: ByteSize,
     pub(super) diff_timeout: Duration,
+    pub(super) output_cap: Option<ByteSize>,
+    pub(super) diffs_after_commands: bool,
+    pub(super) opener: Option<BackendOpener>,
 }
 
 impl Records {
@@ -43,6 +48,9 @@ impl Records {
             max_size: ByteSize::mib(64),
             max_total: ByteSize::gib(1),
             diff_timeout: Duration::from_secs(10),
+            output_cap: None,
+            diffs_after_commands: false,
+            opener: None,
         }
     }
 
@@ -62,10 +70,36 @@ impl Records {
         self
     }
 
-    /// How long a teardown may spend on the record's diff: 10 seconds unless set. Zero leaves it out.
+    /// How long each of the record's diffs may take: 10 seconds unless set. Zero leaves them out.
     #[must_use]
     pub fn diff_timeout(mut self, limit: Duration) -> Self {
         self.diff_timeout = limit;
+        self
+    }
+
+    /// Also keeps what commands print: of each stream, the first and the last half of `cap`, with secrets' values
+    /// masked. A `cap` over 128 KiB makes each spawn fail as [`InvalidInput`](ErrorKind::InvalidInput).
+    ///
+    /// The setting is stored in the record, so it holds for every client that connects to the sandbox later.
+    ///
+    /// ```
+    /// # use sandkit_core::{ByteSize, Records};
+    /// let records = Records::at("records").keep_output(ByteSize::kib(16));
+    /// ```
+    #[must_use]
+    pub fn keep_output(mut self, cap: ByteSize) -> Self {
+        self.output_cap = Some(cap);
+        self
+    }
+
+    /// Also takes a diff after each command that is not in the background, and records the paths that are new in it.
+    /// The record then has the changed files even if the sandbox expires or its owner dies. Each such command's exit
+    /// waits for the diff.
+    ///
+    /// The setting is stored in the record, so it holds for every client that connects to the sandbox later.
+    #[must_use]
+    pub fn diff_after_commands(mut self, enabled: bool) -> Self {
+        self.diffs_after_commands = enabled;
         self
     }
 
@@ -104,14 +138,14 @@ impl Records {
         let opened = async move {
             flush_all_records().await;
             let file = tokio::fs::File::open(&path).await.map_err(|cause| match cause.kind() {
-                io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, format!("there is no record of {id}"))
-                    .with_fix("check the id; a program records its sandboxes with `Backend::with_records`"),
+                io::ErrorKind::NotFound => no_record_error(&id),
                 _ => Error::io(format_args!("cannot read {}", path.display()), cause),
             })?;
             let reader = EntryReader {
                 file: BufReader::new(file),
                 at_end,
                 is_finished: false,
+                last_time: SystemTime::now(),
             };
             Ok(stream::try_unfold(reader, |mut reader| async move {
                 Ok(reader.next_entry().await?.map(|entry| (entry, reader)))
@@ -124,6 +158,9 @@ impl Records {
     pub(super) async fn create_folder(&self) -> Result<()> {
         if self.max_size < MIN_RECORD_SIZE {
             return Err(Error::invalid("a record's `max_size` must be at least 64KiB"));
+        }
+        if self.output_cap.is_some_and(|cap| cap > MAX_OUTPUT_CAP) {
+            return Err(Error::invalid("a record keeps at most 128KiB of a command's output"));
         }
         let folder = self.folder.clone();
         blocking(move || crate::home::create_private_folder(folder).map(drop)).await
@@ -166,6 +203,8 @@ struct EntryReader {
     file: BufReader<tokio::fs::File>,
     at_end: AtEndOfFile,
     is_finished: bool,
+    /// The time that a damaged line gets, so that the entries stay in order.
+    last_time: SystemTime,
 }
 
 impl EntryReader {
@@ -183,35 +222,49 @@ impl EntryReader {
                 }
             }
         }
-        let entry = parse_entry(&line)?;
+        // A full disk can cut a line short, and the other lines must stay readable.
+        let damaged = || {
+            Entry::new(
+                Activity::missing("entries", "a line of the record is damaged"),
+                self.last_time,
+            )
+        };
+        let entry = parse_line(&line)?.unwrap_or_else(damaged);
+        self.last_time = entry.time;
         self.is_finished = self.at_end == AtEndOfFile::Wait && matches!(entry.activity, Activity::Ended { .. });
         Ok(Some(entry))
     }
 }
 
-fn parse_entry(line: &[u8]) -> Result<Entry> {
+pub(super) fn no_record_error(id: &SandboxId) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no record of {id}"))
+        .with_fix("check the id; a program records its sandboxes with `Backend::with_records`")
+}
+
+/// Parses one line, and returns `None` if it is damaged.
+pub(super) fn parse_line(line: &[u8]) -> Result<Option<Entry>> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         version: u32,
     }
 
+    // An editor may have saved the record with a byte order mark.
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
     if let Ok(Versioned { version }) = serde_json::from_slice(line)
         && version > VERSION
     {
         let message = format!("the record has version {version}, and this sandkit reads up to {VERSION}");
         return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
     }
-    // A full disk can cut a line short, and the other lines must stay readable.
-    let damaged = |_| Entry::now(Activity::missing("entries", "a line of the record is damaged"));
-    Ok(serde_json::from_slice(line).unwrap_or_else(damaged))
+    Ok(serde_json::from_slice(line).ok())
 }
 
 /// A record's file in the folder. The order of the fields sorts the least recently written first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct StoredRecord {
+pub(super) struct StoredRecord {
     modified: SystemTime,
     size: u64,
-    id: SandboxId,
+    pub(super) id: SandboxId,
 }
 
 impl StoredRecord {
@@ -229,7 +282,7 @@ impl StoredRecord {
     }
 }
 
-fn list_oldest_first(folder: &Path) -> Result<Vec<StoredRecord>> {
+pub(super) fn list_oldest_first(folder: &Path) -> Result<Vec<StoredRecord>> {
     let entries = match folder.read_dir() {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.map_err(|cause| Error::io(format_args!("cannot list {}", folder.display()), cause))?,

@@ -1,94 +1,135 @@
-//! The entries that precede a teardown: the usage and the changed files, which only a live sandbox can report.
+//! What a list shows of one record, which comes from the record's first and last entries.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
-use futures_util::TryStreamExt;
-use tokio::time::timeout;
+use serde::Serialize;
 
-use super::Activity;
-use super::entry::millis;
-use super::truncate::{truncate, truncate_list};
-use super::writer::RecordWriter;
-use crate::driver::{DiffRequest, SandboxDriver, UsageRequest};
-use crate::{Capabilities, Capability, GuestPath, Result};
+use super::ends::{self, ReverseReader};
+use super::entry::rfc3339;
+use super::{Activity, Entry, RecordOutcome, owner};
+use crate::spec::NAME_LABEL;
+use crate::{Error, Result, SandboxId};
 
-/// A sandbox that has stopped answering must still be torn down soon.
-pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How far from the file's end an `ended` entry is looked for. A proxy or another client may write after that entry.
+const MAX_BYTES_AFTER_END: u64 = 256 * 1024;
 
-/// Queues the usage and the diff, where the backend has the capabilities for them.
-///
-/// The diff leaves out `workspace_folder`, where every file differs from the image because sandkit loaded it.
-pub(super) async fn record_summary(
-    sandbox: &dyn SandboxDriver,
-    writer: &RecordWriter,
-    capabilities: &Capabilities,
-    diff_timeout: Duration,
-    workspace_folder: Option<&GuestPath>,
-) {
-    if capabilities.supports(Capability::Usage) {
-        record_part(writer, "usage", REPLY_TIMEOUT, record_usage(sandbox, writer)).await;
-    }
-    if capabilities.supports(Capability::Diff) {
-        record_part(
-            writer,
-            "diff",
-            diff_timeout,
-            record_diff(sandbox, writer, workspace_folder),
-        )
-        .await;
-    }
+/// One record in a list. The texts are as the user wrote them, so escape them before they reach a terminal or a page.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct RecordSummary {
+    /// The sandbox's id, which also names its backend.
+    pub id: SandboxId,
+    /// The sandbox's name, which is its label `sandkit.name`.
+    pub name: Option<String>,
+    /// The time of the first entry. For a damaged record, this is when the file was last written.
+    #[serde(with = "rfc3339")]
+    pub started_at: SystemTime,
+    /// The time of the last entry.
+    #[serde(with = "rfc3339")]
+    pub last_entry_at: SystemTime,
+    /// The image, unless the record lacks the sandbox's start.
+    pub image: Option<String>,
+    /// The sandbox's other labels.
+    pub labels: BTreeMap<String, String>,
+    /// How the sandbox stands, or how it ended.
+    pub outcome: RecordOutcome,
+    /// Why the outcome is [`Damaged`](RecordOutcome::Damaged) or [`Unknown`](RecordOutcome::Unknown).
+    pub problem: Option<String>,
+    /// The record's size in bytes.
+    pub size: u64,
+    #[serde(skip)]
+    pub(super) lifetime: Duration,
 }
 
-/// Runs `work`, or records why `part` is missing. A `time_limit` of zero skips the work.
-async fn record_part(writer: &RecordWriter, part: &str, time_limit: Duration, work: impl Future<Output = Result<()>>) {
-    let reason = if time_limit.is_zero() {
-        "it was not asked for".into()
-    } else {
-        match timeout(time_limit, work).await {
-            Ok(Ok(())) => return,
-            Ok(Err(error)) => error.message().to_owned(),
-            Err(_) => format!("it took longer than {}", humantime::format_duration(time_limit)),
+impl RecordSummary {
+    /// Summarises the record at `path`, or returns `None` if there is no such file. Blocks.
+    pub(super) fn read(id: SandboxId, path: &Path) -> Option<Self> {
+        let metadata = path.symlink_metadata().ok()?;
+        let modified = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+        let mut summary = Self {
+            id,
+            name: None,
+            started_at: modified,
+            last_entry_at: modified,
+            image: None,
+            labels: BTreeMap::new(),
+            outcome: RecordOutcome::Unknown,
+            problem: None,
+            size: metadata.len(),
+            lifetime: Duration::ZERO,
+        };
+        if let Err(error) = summary.fill_in(path) {
+            summary.outcome = RecordOutcome::Damaged;
+            summary.problem = Some(error.to_string());
         }
-    };
-    writer.queue(Activity::missing(part, reason));
-}
-
-async fn record_usage(sandbox: &dyn SandboxDriver, writer: &RecordWriter) -> Result<()> {
-    let usage = sandbox.usage(UsageRequest::new()).await?;
-    let processes = usage
-        .processes
-        .iter()
-        .map(|process| format!("{} {}", process.pid, process.command));
-    writer.queue(Activity::Usage {
-        cpu_ms: millis(usage.cpu),
-        memory: usage.memory.as_u64(),
-        processes: truncate_list(processes),
-    });
-    Ok(())
-}
-
-async fn record_diff(
-    sandbox: &dyn SandboxDriver,
-    writer: &RecordWriter,
-    workspace_folder: Option<&GuestPath>,
-) -> Result<()> {
-    if let Some(folder) = workspace_folder {
-        let reason = format!("{folder} is a large workspace, whose versions show its changes");
-        writer.queue(Activity::missing("diff", reason));
+        Some(summary)
     }
-    let mut request = DiffRequest::new();
-    request.unwanted = workspace_folder.cloned();
-    let mut changes = sandbox.diff(request).await?.items;
-    while let Some(change) = changes.try_next().await? {
-        if !workspace_folder.is_some_and(|folder| change.path.starts_with(folder)) {
-            let activity = Activity::Changed {
-                kind: change.kind,
-                path: truncate(change.path),
-            };
-            writer.queue_in_bulk(activity).await;
+
+    fn fill_in(&mut self, path: &Path) -> Result<()> {
+        let unreadable = |cause| Error::io("cannot read the record", cause);
+        let file = ends::open(path).map_err(unreadable)?;
+        let first = ends::first_entry(&file)?;
+        self.started_at = first.time;
+        self.last_entry_at = last_entry_time(&file).map_err(unreadable)?.unwrap_or(first.time);
+        let owner = self.fill_in_start(first);
+        self.outcome = match recorded_outcome(&file).map_err(unreadable)? {
+            Some(outcome) => outcome,
+            None => match owner.as_deref().and_then(owner::is_alive) {
+                Some(true) => RecordOutcome::Running,
+                // The owner may have recorded the end and exited since the record was read.
+                Some(false) => recorded_outcome(&file)
+                    .map_err(unreadable)?
+                    .unwrap_or(RecordOutcome::Lost),
+                None => RecordOutcome::Unknown,
+            },
+        };
+        Ok(())
+    }
+
+    /// Takes what the first entry says of the sandbox. Returns the sandbox's owner.
+    fn fill_in_start(&mut self, first: Entry) -> Option<String> {
+        let Activity::Spawned {
+            image,
+            mut labels,
+            owner,
+            lifetime_ms,
+            ..
+        } = first.activity
+        else {
+            return None;
+        };
+        self.image = Some(image);
+        self.name = labels.remove(NAME_LABEL);
+        self.labels = labels;
+        self.lifetime = Duration::from_millis(lifetime_ms.unwrap_or_default());
+        owner
+    }
+}
+
+fn last_entry_time(file: &File) -> io::Result<Option<SystemTime>> {
+    let last = ReverseReader::new(file, super::store::MAX_LINE_BYTES)?.previous_with(&[r#""time""#])?;
+    Ok(last.map(|entry| entry.time))
+}
+
+/// The outcome, if the record has an end.
+fn recorded_outcome(file: &File) -> io::Result<Option<RecordOutcome>> {
+    let mut entries = ReverseReader::new(file, MAX_BYTES_AFTER_END)?;
+    while let Some(entry) = entries.previous_with(&[r#""ended""#, r#""command""#])? {
+        match entry.activity {
+            Activity::Ended { outcome, .. } => {
+                return match outcome.and_then(|name| name.parse().ok()) {
+                    Some(outcome) => Ok(Some(outcome)),
+                    None => RecordOutcome::of_last_command(file).map(Some),
+                };
+            }
+            // The sandbox was alive to start this command, so no earlier entry is its end.
+            Activity::Command { process: Some(_), .. } => break,
+            _ => {}
         }
-        // The stream may always be ready, and the timeout can only fire when this task yields.
-        tokio::task::coop::consume_budget().await;
     }
-    Ok(())
+    Ok(None)
 }

@@ -17,7 +17,7 @@ use sandkit_support::lock;
 
 use super::file::{Budget, RecordFile};
 use super::writer_thread::WriterThread;
-use super::{Activity, Entry, Records};
+use super::{Activity, Entry, RecordOutcome, Records};
 use crate::SandboxId;
 
 /// How many entries one record may have in the queue before the proxy's are only counted.
@@ -95,6 +95,12 @@ impl RecordWriter {
         }
     }
 
+    /// Queues the end. With no `outcome`, the end gets that of the last command.
+    pub(super) fn queue_end(&self, cause: String, outcome: Option<RecordOutcome>) {
+        let time = SystemTime::now();
+        self.submit(move |state| state.file.append_end(cause, outcome, time));
+    }
+
     /// Queues the numbers of entries that have found no room in the record.
     pub(super) fn queue_omitted_counts(&self) {
         let time = SystemTime::now();
@@ -163,6 +169,7 @@ mod tests {
     fn ended() -> Activity {
         Activity::Ended {
             cause: "torn down".into(),
+            outcome: None,
         }
     }
 
