@@ -1,10 +1,11 @@
 //! Opens the backend that the user chose, or the backend that an id names.
 
-use sandkit::{Backend, Error, ErrorKind, Records, Result, Sandbox, SandboxId};
+use sandkit::{Backend, ErrorKind, Filter, Records, Result, Sandbox, SandboxId, SandboxInfo};
 
 use crate::{features, progress};
 
 /// The value of `--backend` or `SANDKIT_BACKEND`.
+#[derive(Clone)]
 pub(crate) struct BackendChoice {
     /// `NAME` or `NAME?KEY=VALUE&…`, or `None` for `auto`.
     named: Option<String>,
@@ -52,6 +53,51 @@ impl BackendChoice {
         .await
     }
 
+    /// This choice if it covers the backend `name`, and otherwise that backend with its default settings.
+    pub(crate) fn for_backend(&self, name: &str) -> Self {
+        if self.is_in_reach(name) {
+            self.clone()
+        } else {
+            Self::new(Some(name.to_owned()))
+        }
+    }
+
+    /// Whether the user chose a local backend by its name.
+    pub(crate) fn is_one_local_backend(&self) -> bool {
+        self.named().is_some_and(|named| is_local(name_of(named.trim())))
+    }
+
+    /// Whether [`list_in_reach`](Self::list_in_reach) covers the backend `name`.
+    pub(crate) fn is_in_reach(&self, name: &str) -> bool {
+        match self.named() {
+            Some(named) if !self.is_one_local_backend() => name_of(named.trim()) == name,
+            _ => is_local(name),
+        }
+    }
+
+    /// Lists the chosen backend's sandboxes. Names and groups span the local backends, so for one of those this lists
+    /// the others' sandboxes too.
+    pub(crate) async fn list_in_reach(&self, filter: Filter) -> Result<Vec<SandboxInfo>> {
+        self.gather_in_reach(async |backend| backend.list(filter.clone()).await)
+            .await
+    }
+
+    /// Like [`list_in_reach`](Self::list_in_reach), with another way to list one backend.
+    pub(crate) async fn gather_in_reach(
+        &self,
+        list: impl AsyncFn(&Backend) -> Result<Vec<SandboxInfo>>,
+    ) -> Result<Vec<SandboxInfo>> {
+        let backend = self.open().await?;
+        let mut sandboxes = list(&backend).await?;
+        if self.is_one_local_backend()
+            && let Some(auto) = open_auto_if_available().await?
+        {
+            let others = list(&auto).await?;
+            sandboxes.extend(others.into_iter().filter(|info| info.id.backend() != backend.name()));
+        }
+        Ok(sandboxes)
+    }
+
     /// Connects to a running sandbox, and records what is done in it.
     pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
         let backend = self.open_for_id(id.backend()).await?;
@@ -64,6 +110,18 @@ pub(crate) async fn open(name_and_settings: &str) -> Result<Backend> {
     // The registry checks the settings first, and a missing backend's placeholder knows none.
     features::require_backend(name_of(name_and_settings.trim()))?;
     sandkit::open(name_and_settings).await
+}
+
+/// Opens `auto`, unless no local backend works. One may work only with its settings, which `auto` lacks.
+pub(crate) async fn open_auto_if_available() -> Result<Option<Backend>> {
+    match open("auto").await {
+        Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
+pub(crate) fn is_local(name: &str) -> bool {
+    features::LOCAL_BACKENDS.contains(&name)
 }
 
 /// The `NAME` in `NAME?KEY=VALUE&…`.
@@ -92,12 +150,5 @@ pub(crate) fn recorded_with(backend: Backend, configure: impl FnOnce(Records) ->
 
 /// The folder of records, unless `SANDKIT_RECORD` is `off`.
 pub(crate) fn records() -> Result<Option<Records>> {
-    match std::env::var_os("SANDKIT_RECORD").unwrap_or_default().to_str() {
-        Some("" | "on") => Records::from_env().map(Some),
-        Some("off") => Ok(None),
-        _ => Err(Error::new(
-            ErrorKind::InvalidInput,
-            "SANDKIT_RECORD must be `on` or `off`",
-        )),
-    }
+    crate::log::records_from_env()
 }

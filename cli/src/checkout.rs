@@ -10,7 +10,7 @@ use sandkit::{Backend, Error, ErrorKind, Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
 use crate::backends::{self, BackendChoice};
-use crate::{build, caveats, print};
+use crate::{build, caveats, names, print};
 
 /// How long before a detached sandbox's lifetime ends its workspace is saved, if a command still runs.
 const LAST_SAVE_NOTICE: Duration = Duration::from_secs(10);
@@ -43,6 +43,7 @@ impl SpawnedSandbox {
         spec: Spec,
         args: WorkspaceArgs,
     ) -> Result<Self> {
+        let _name = names::reserve(choice, &spec).await?;
         let spec = build::with_built_image(backend, spec).await?;
         let (sandbox, checkout) = match args.workspace {
             Some(name) => {

@@ -4,7 +4,7 @@ use sandkit::{Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
 use crate::backends::{self, BackendChoice};
-use crate::{caveats, features, print};
+use crate::{caveats, features, names, print};
 
 /// A new sandbox.
 pub(crate) struct SpawnedSandbox {
@@ -17,6 +17,7 @@ impl SpawnedSandbox {
             return Err(features::fall_back_or_refuse("the flag --workspace", "workspaces"));
         }
         let backend = backends::recorded(choice.open().await?)?;
+        let _name = names::reserve(choice, &spec).await?;
         let spec = crate::build::with_built_image(&backend, spec).await?;
         let sandbox = backend.spawn(spec.clone()).await?;
         caveats::report(&sandbox, &spec);

@@ -1,14 +1,11 @@
 //! Builds a `Spec` from a `--config` file and flags.
 
-use std::path::Path;
+use sandkit::{Error, ErrorKind, Network, Result, Spec};
 
-use sandkit::{ByteSize, Error, ErrorKind, Network, Result, Spec};
-
-use crate::args::SpecArgs;
-use crate::features;
+use crate::args::{NameArgs, SpecArgs, StartArgs};
+use crate::backends::BackendChoice;
 use crate::values::SnapshotOrArchive;
-
-const MAX_FILE_SIZE: ByteSize = ByteSize::mib(1);
+use crate::{features, names, progress, spec_file, variables};
 
 /// The spec in the `--config` file, if there is one, with the flags applied over it.
 pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
@@ -44,7 +41,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         config,
     } = args;
     let mut spec = match config {
-        Some(path) => read_spec_file(&path)?,
+        Some(path) => spec_file::read(&path)?,
         None => Spec::default(),
     };
     spec = set_if_some(spec, image, Spec::with_image);
@@ -70,7 +67,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     for name_and_host in secret {
         spec = spec.secret(name_and_host.parse()?);
     }
-    for (name, value) in env {
+    for (name, value) in variables::collect(&env)? {
         spec = spec.env(name, value);
     }
     for (key, value) in label {
@@ -100,23 +97,43 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
 
 /// Refuses what makes no sense for a sandbox that the command tears down at its end.
 pub(crate) fn for_one_command(spec: Spec) -> Result<Spec> {
-    if spec.is_persistent() {
-        let error = Error::new(
-            ErrorKind::InvalidInput,
-            "this command tears its sandbox down, so that cannot be `persistent`",
-        );
-        return Err(error.with_fix("use `sandkit create --persistent`"));
+    let lasting_options = [
+        (spec.is_persistent(), "persistent", "use `sandkit create --persistent`"),
+        (spec.is_detached(), "detached", "use `sandkit create`"),
+    ];
+    for (is_set, option, fix) in lasting_options {
+        if is_set {
+            let message = format!("this command tears its sandbox down, so that cannot be `{option}`");
+            return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(fix));
+        }
     }
     Ok(spec)
 }
 
-/// Builds a [`spec`] that starts from the snapshot or archive in `--from`, if there is one.
-pub(crate) fn spec_from(source: Option<SnapshotOrArchive>, args: SpecArgs) -> Result<Spec> {
-    let spec = spec(args)?;
-    Ok(match source {
-        Some(SnapshotOrArchive::Snapshot(id)) => spec.with_snapshot(id),
+/// Builds a [`spec`] that has the name in `--name`, if there is one.
+pub(crate) fn named_spec(name: &NameArgs, args: SpecArgs) -> Result<Spec> {
+    let with_name = |spec: Spec, name| spec.label(names::LABEL, name);
+    Ok(set_if_some(spec(args)?, name.name.as_ref(), with_name))
+}
+
+/// Builds a [`named_spec`] that starts from the snapshot or archive in `--from`, if there is one. Also applies `--quiet`.
+pub(crate) async fn spec_from(choice: &BackendChoice, start: &StartArgs, args: SpecArgs) -> Result<Spec> {
+    if start.quiet {
+        progress::silence();
+    }
+    let spec = named_spec(&start.name, args)?;
+    Ok(match &start.from {
+        Some(SnapshotOrArchive::Snapshot(text)) => match choice.find_snapshot(text).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let message = format!("there is no file or snapshot `{}`", text.escape_debug());
+                return Err(
+                    Error::new(ErrorKind::NotFound, message).with_fix("`sandkit snapshots` lists the snapshots")
+                );
+            }
+            found => spec.with_snapshot(found?),
+        },
         Some(SnapshotOrArchive::Archive(file)) => {
-            features::fall_back_before_reading(&file)?;
+            features::fall_back_before_reading(file)?;
             spec.with_archive(file)
         }
         None => spec,
@@ -138,29 +155,4 @@ fn read_secret_values(mut spec: Spec) -> Result<Spec> {
         spec = spec.secret(secret.read_from_env()?);
     }
     Ok(spec)
-}
-
-/// Leaves the secrets without their values.
-pub(crate) fn read_spec_file(path: &Path) -> Result<Spec> {
-    features::fall_back_before_reading(path)?;
-    let text = sandkit::internal::read_text(path, MAX_FILE_SIZE)?;
-    parse_spec(&text).map_err(|reason| {
-        let message = format!("{}: {}", path.display(), reason.trim_end());
-        Error::new(ErrorKind::InvalidInput, message)
-    })
-}
-
-/// Parses JSON or TOML.
-fn parse_spec(text: &str) -> Result<Spec, String> {
-    // Whatever wrote an empty file has probably failed, and running without its limits is worse than stopping.
-    if text.trim().is_empty() {
-        return Err("it is empty".into());
-    }
-    // A TOML document cannot start with a brace.
-    if text.trim_start().starts_with('{') {
-        // serde_json appends the line and column, which would read as part of a fix that had a line of its own.
-        serde_json::from_str(text).map_err(|cause| cause.to_string().replace("\n  fix: ", "; "))
-    } else {
-        toml::from_str(text).map_err(|cause| cause.to_string())
-    }
 }

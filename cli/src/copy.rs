@@ -5,10 +5,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use futures_util::TryStreamExt;
-use sandkit::{Error, ErrorKind, Files, GuestPath, Result, SandboxId, Transfer};
+use sandkit::{Error, ErrorKind, Files, GuestPath, Result, SandboxId, Transfer, Upload};
 
-use crate::args::CpArgs;
+use crate::args::{CpArgs, ExcludeArgs};
 use crate::backends::BackendChoice;
+use crate::resolve::SandboxFinder;
 use crate::{checkout, features, print, streams};
 
 /// The source or the target of `cp`.
@@ -20,25 +21,61 @@ enum Location {
 }
 
 impl Location {
-    fn parse(text: &OsStr) -> Self {
-        let mut parts = text.as_bytes().splitn(2, |byte| *byte == b':');
-        let id = parts.next().and_then(|id| std::str::from_utf8(id).ok()?.parse().ok());
-        match id.zip(parts.next()) {
-            Some((id, b"")) => Self::Guest(id, ".".into()),
-            Some((id, path)) => Self::Guest(id, path.into()),
-            None if text == "-" => Self::Stdio,
-            None => Self::Host(text.into()),
-        }
+    /// Parses and resolves the source and the target.
+    async fn find_both(choice: &BackendChoice, texts: [&OsStr; 2]) -> Result<(Self, Self)> {
+        let [source, target] = texts;
+        // If both sides have a colon, one may be a host path such as `backup:monday`.
+        let may_be_host_path = texts.iter().all(|text| split_sandbox(text).is_some());
+        let mut finder = SandboxFinder::new(choice);
+        let mut find = async |text: &OsStr| match split_sandbox(text) {
+            Some((sandbox, path)) => match finder.find(sandbox).await {
+                Err(error) if error.kind() == ErrorKind::NotFound && may_be_host_path => Ok(Self::Host(text.into())),
+                found => found.map(|id| Self::Guest(id, path)),
+            },
+            None if text == "-" => Ok(Self::Stdio),
+            None => Ok(Self::Host(text.into())),
+        };
+        Ok((find(source).await?, find(target).await?))
     }
+}
+
+/// Splits `ID:PATH`. As in Docker, what starts with `.` or has a `/` before its colon is a host path.
+fn split_sandbox(text: &OsStr) -> Option<(&str, GuestPath)> {
+    let mut parts = text.as_bytes().splitn(2, |byte| *byte == b':');
+    let sandbox = std::str::from_utf8(parts.next()?).ok()?;
+    let path = parts.next()?;
+    if sandbox.starts_with('.') || sandbox.contains('/') {
+        return None;
+    }
+    Some((sandbox, if path.is_empty() { ".".into() } else { path.into() }))
+}
+
+/// The ignore rules in the flags. Refuses any if the command uploads nothing from the host.
+pub(crate) fn exclusions(args: ExcludeArgs, uploads: bool) -> Result<Upload> {
+    let has_rules = args.gitignore || !args.exclude.is_empty() || !args.exclude_from.is_empty();
+    if has_rules && !uploads {
+        let message = "--exclude, --exclude-from and --gitignore apply only to what is copied into a sandbox";
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    let mut upload = Upload::new();
+    for file in args.exclude_from {
+        upload = upload.exclude_from(file);
+    }
+    for pattern in args.exclude {
+        upload = upload.exclude(pattern);
+    }
+    Ok(if args.gitignore { upload.gitignore() } else { upload })
 }
 
 pub(crate) async fn cp(choice: &BackendChoice, args: CpArgs) -> Result<u8> {
     features::require_workspaces_if_any_exist()?;
     let call = format!("cp: {}", args.source.display());
-    match (Location::parse(&args.source), Location::parse(&args.target)) {
+    let (source, target) = Location::find_both(choice, [&args.source, &args.target]).await?;
+    let exclusions = exclusions(args.exclusions, matches!(source, Location::Host(_)))?;
+    match (source, target) {
         (Location::Host(host), Location::Guest(id, guest)) => {
             let sandbox = choice.connect(&id).await?;
-            upload(&sandbox.files(), &host, guest).await?;
+            upload(&sandbox.files(), &host, guest, exclusions).await?;
             checkout::save(&sandbox, &call).await?;
             Ok(0)
         }
@@ -74,9 +111,9 @@ async fn copy_to_stdout(files: &Files, guest: GuestPath) -> Result<u8> {
 }
 
 /// Copies a file or a folder's contents in. As with `cp`, a file goes inside a target that is a folder or ends in `/`.
-pub(crate) async fn upload(files: &Files, host: &Path, guest: GuestPath) -> Result<()> {
+pub(crate) async fn upload(files: &Files, host: &Path, guest: GuestPath, exclusions: Upload) -> Result<()> {
     if host.is_dir() {
-        let transfer = files.upload_dir(host, &guest).await?;
+        let transfer = files.upload_dir_with(host, &guest, exclusions).await?;
         for git_file in &transfer.orphaned_git_files {
             print::note(format_args!(
                 "git will not work in the copied worktree or submodule, since {} names its repository by a path that the \

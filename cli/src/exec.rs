@@ -1,13 +1,14 @@
 //! Runs one command in a sandbox, connected to this program's stdin, stdout, stderr and terminal.
 
+use std::ffi::OsString;
 use std::io;
 use std::pin::pin;
 
 use base64::Engine;
 use futures_util::{TryStreamExt, future};
 use sandkit::{
-    ByteSize, Capability, Command, Error, ErrorKind, Event, Events, NotStarted, Outcome, Output, Process, Result,
-    Sandbox, Signal,
+    ByteSize, Capability, Command, Error, ErrorKind, Event, Events, Network, NotStarted, Outcome, Output, Process,
+    Result, Sandbox, Signal,
 };
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
@@ -29,8 +30,8 @@ const NOT_EXECUTABLE: i32 = 126;
 const NO_SUCH_PROGRAM: i32 = 127;
 const SIGNAL_BASE: i32 = 128;
 
-pub(crate) fn build_command(args: &CommandArgs) -> Command {
-    let mut argv = args.argv.iter().map(|arg| arg.as_encoded_bytes());
+pub(crate) fn build_command(argv: &[OsString], args: &CommandArgs) -> Command {
+    let mut argv = argv.iter().map(|arg| arg.as_encoded_bytes());
     let program = argv.next().unwrap_or_default();
     let mut command = Command::new(program).args(argv);
     command = set_if_some(command, args.cwd.as_ref(), Command::cwd);
@@ -89,6 +90,33 @@ pub(crate) async fn execute(sandbox: &Sandbox, mut command: Command, args: &Comm
         print::note(format_args!("the command {outcome}"));
     }
     Ok(exit_code(outcome))
+}
+
+/// Starts `command` in the background, and prints its pid. A command that cannot start is reported as by [`execute`].
+pub(crate) async fn start_detached(sandbox: &Sandbox, command: Command, args: &CommandArgs) -> Result<u8> {
+    let capabilities = sandbox.capabilities();
+    let needs_client =
+        capabilities.supports(Capability::ProxiedEgress) && !capabilities.supports(Capability::DetachedEgress);
+    if needs_client && !matches!(sandbox.info().await?.network, Network::None | Network::Direct) {
+        print::note(
+            "the command will have no network: on this backend, connections go through a client that stays connected",
+        );
+    }
+    let process = sandbox.start(command).await?;
+    let Some(pid) = process.pid() else {
+        let outcome = if args.json {
+            print_as_json(process.output()).await?
+        } else {
+            relay_output(process.output()).await?
+        };
+        return Ok(outcome.map_or(print::BROKEN_PIPE, exit_code));
+    };
+    process.release_output();
+    if args.json {
+        print::line(json!({ "id": process.id(), "pid": pid }))
+    } else {
+        print::line(pid)
+    }
 }
 
 /// Copies the command's output to stdout and stderr. Returns `None` if the reader of either closed its pipe.

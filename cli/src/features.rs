@@ -16,7 +16,7 @@ use sandkit_support::{LogFailure, invocation};
 const FALLBACK_PROGRAM_VARIABLE: &str = "SANDKIT_FALLBACK_PROGRAM";
 const MISSING_FEATURE_VARIABLE: &str = "SANDKIT_MISSING_FEATURE";
 /// Where `Workspaces::from_env` keeps its store, in the home's state folder.
-const WORKSPACES_FOLDER: &str = "workspaces";
+pub(crate) const WORKSPACES_FOLDER: &str = "workspaces";
 
 /// The backends whose Cargo feature is off although this platform supports them, in the library's order of preference.
 /// Each feature has its backend's name.

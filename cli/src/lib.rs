@@ -4,7 +4,8 @@
 //! each command. Every such function returns the program's exit code. The commands share these modules:
 //!
 //! - [`backends`] opens the backend that the user chose, and [`features`] refuses what this build leaves out.
-//! - [`config`] builds a `Spec` from a file and flags, and [`checkout`] spawns that spec, in a workspace if asked.
+//! - [`resolve`] finds the sandbox that a name or the start of an id means, and [`names`] keeps names unique.
+//! - [`config`] builds a `Spec` from a [`spec_file`] and flags, and [`checkout`] spawns that spec, in a workspace if asked.
 //! - [`exec`] connects a command in a sandbox to this program's [`streams`] and [`terminal`].
 //! - [`mod@print`] and [`progress`] write for the user, and [`signals`] handles Ctrl-C.
 //!
@@ -24,6 +25,8 @@ mod config;
 #[cfg(feature = "conformance")]
 mod conformance;
 mod copy;
+mod disk_usage;
+mod docker_hints;
 mod doctor;
 mod entrypoint;
 mod exec;
@@ -37,18 +40,23 @@ mod log;
 mod logging;
 #[cfg(feature = "mcp")]
 mod mcp;
+mod names;
 mod print;
 mod progress;
+mod remove;
+mod resolve;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
 mod signals;
 mod snapshots;
 mod spec_check;
+mod spec_file;
 mod streams;
 mod terminal;
 mod up;
 mod values;
+mod variables;
 mod volumes;
 #[cfg(feature = "workspaces")]
 mod workspaces;
@@ -75,6 +83,9 @@ pub fn main() -> u8 {
         Ok(cli) => cli,
         Err(error_or_help) => {
             error_or_help.print().ok();
+            if let Some(hint) = docker_hints::hint_for(&error_or_help) {
+                print::note(hint);
+            }
             // Clap's own exit code, 2, could be taken for the exit code of the command in the sandbox.
             return if error_or_help.use_stderr() { OWN_FAILURE } else { 0 };
         }
@@ -126,16 +137,21 @@ async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
         Action::Exec(args) => unless_interrupted(run::exec(choice, args)).await,
         Action::Cp(args) => unless_interrupted(copy::cp(choice, args)).await,
         Action::Ls(args) => lifecycle::ls(choice, args).await,
-        Action::Rm { ids } => lifecycle::rm(choice, &ids).await,
+        Action::Rm(args) => remove::rm(choice, args).await,
+        Action::Df(format) => disk_usage::df(choice, &format).await,
         Action::Build(args) => unless_interrupted(build::build(choice, args)).await,
         Action::Up(args) => up::up(choice, args).await,
         Action::Down(args) => up::down(choice, args).await,
         Action::Volumes(args) => unless_interrupted(volumes::volumes(choice, args)).await,
         Action::Gc(format) => lifecycle::gc(choice, &format).await,
-        Action::Stop { id, keep_memory } => unless_interrupted(lifecycle::stop(choice, &id, keep_memory)).await,
-        Action::Start { id, files_only } => unless_interrupted(lifecycle::start(choice, &id, files_only)).await,
-        Action::Pause { id } => choice.connect(&id).await?.pause().await.map(|()| 0),
-        Action::Resume { id } => choice.connect(&id).await?.resume().await.map(|()| 0),
+        Action::Stop { sandboxes, keep_memory } => {
+            unless_interrupted(lifecycle::stop(choice, &sandboxes, keep_memory)).await
+        }
+        Action::Start { sandboxes, files_only } => {
+            unless_interrupted(lifecycle::start(choice, &sandboxes, files_only)).await
+        }
+        Action::Pause(sandboxes) => lifecycle::pause(choice, &sandboxes).await,
+        Action::Resume(sandboxes) => lifecycle::resume(choice, &sandboxes).await,
         Action::Snapshot(args) => unless_interrupted(snapshots::snapshot(choice, args)).await,
         Action::Snapshots(args) => snapshots::snapshots(choice, args).await,
         Action::Restore(args) => unless_interrupted(snapshots::restore(choice, args)).await,

@@ -1,4 +1,4 @@
-//! `create`, `ls`, `stop`, `start`, `rm`, `gc` and `expose`: manage detached sandboxes.
+//! `create`, `ls`, `stop`, `start`, `pause`, `resume`, `gc` and `expose`: manage detached sandboxes.
 
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
@@ -7,16 +7,17 @@ use futures_util::future::{join_all, try_join_all};
 use sandkit::{ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo, Start, Stop};
 use serde_json::{Value, json};
 
-use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
+use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs, SandboxList};
 use crate::backends::BackendChoice;
-use crate::checkout::{self, SpawnedSandbox};
-use crate::{OWN_FAILURE, backends, config, features, print};
+use crate::checkout::SpawnedSandbox;
+use crate::resolve::SandboxFinder;
+use crate::{OWN_FAILURE, backends, config, features, names, print};
 
 /// How often `expose` checks that its sandbox still runs.
 const LIVENESS_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) async fn create(choice: &BackendChoice, args: CreateArgs) -> Result<u8> {
-    let spec = config::spec_from(args.start.from, args.spec)?.detached();
+    let spec = config::spec_from(choice, &args.start, args.spec).await?.detached();
     let SpawnedSandbox { sandbox, .. } = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
     print_or_tear_down(&[sandbox], &args.format, |mut objects| objects.remove(0)).await
 }
@@ -46,14 +47,7 @@ pub(crate) async fn print_or_tear_down(
 pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
     let mut sandboxes = match &args.group {
         Some(group) => members_of(choice, group).await?,
-        None => {
-            let add_label = |filter: Filter, (key, value): &(String, String)| filter.label(key, value);
-            choice
-                .open()
-                .await?
-                .list(args.label.iter().fold(Filter::all(), add_label))
-                .await?
-        }
+        None => choice.open().await?.list(with_labels(&args.label)).await?,
     };
     sandboxes.retain(|info| {
         args.label
@@ -67,35 +61,25 @@ pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
     if args.listing.quiet {
         return print::lines(sandboxes.iter().map(|info| &info.id));
     }
-    let mut rows = vec![["ID", "STATE", "IMAGE", "AGE", "ENDS IN", "MEMBER", "LABELS"].map(String::from)];
+    let mut rows = vec![["ID", "NAME", "STATE", "IMAGE", "AGE", "ENDS IN", "MEMBER", "LABELS"].map(String::from)];
     rows.extend(sandboxes.iter().map(sandbox_row));
-    if sandboxes.iter().any(|info| info.group.is_some()) {
-        return print::line(print::table(&rows));
-    }
-    let without_member =
-        |[id, state, image, age, ends_in, _, labels]: [String; 7]| [id, state, image, age, ends_in, labels];
-    print::line(print::table(&Vec::from_iter(rows.into_iter().map(without_member))))
+    print::line(print::table_without_unused(rows, &["NAME", "MEMBER"]))
+}
+
+/// Matches the sandboxes that have all of `labels`.
+pub(crate) fn with_labels(labels: &[(String, String)]) -> Filter {
+    let add_label = |filter: Filter, (key, value): &(String, String)| filter.label(key, value);
+    labels.iter().fold(Filter::all(), add_label)
 }
 
 /// A group spans the local backends, whichever of them the user has chosen.
 pub(crate) async fn members_of(choice: &BackendChoice, group: &str) -> Result<Vec<SandboxInfo>> {
-    let backend = choice.open().await?;
-    let mut members = backend.group(group).members().await?;
-    if choice.named().is_some() && features::LOCAL_BACKENDS.contains(&backend.name()) {
-        match backends::open("auto").await {
-            Ok(auto) => {
-                let others = auto.group(group).members().await?;
-                members.extend(others.into_iter().filter(|info| info.id.backend() != backend.name()));
-            }
-            // The chosen backend may work only with its settings.
-            Err(error) if error.kind() == ErrorKind::Unavailable => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(members)
+    choice
+        .gather_in_reach(async |backend| backend.group(group).members().await)
+        .await
 }
 
-fn sandbox_row(info: &SandboxInfo) -> [String; 7] {
+fn sandbox_row(info: &SandboxInfo) -> [String; 8] {
     let state = match (info.stopped, info.paused) {
         (true, _) => "stopped",
         (false, true) => "paused",
@@ -107,20 +91,24 @@ fn sandbox_row(info: &SandboxInfo) -> [String; 7] {
         (_, None) => String::new(),
     };
     let now = SystemTime::now();
+    let mut labels = info.labels.clone();
+    let name = labels.remove(names::LABEL).unwrap_or_default();
     [
         info.id.to_string(),
+        name.escape_debug().to_string(),
         state.to_owned(),
         info.image.clone(),
         print::time_between(info.created_at, now),
         print::time_between(now, info.expires_at),
         member,
-        print::labels(&info.labels),
+        print::labels(&labels),
     ]
 }
 
 fn sandbox_json(info: &SandboxInfo) -> Value {
     json!({
         "id": info.id,
+        "name": names::of(info),
         "backend": info.id.backend(),
         "image": info.image,
         "user": info.user,
@@ -134,8 +122,8 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
         "group": info.group,
         "hostname": info.hostname,
         "paused": info.paused,
-    "persistent": info.persistent,
-    "stopped": info.stopped,
+        "persistent": info.persistent,
+        "stopped": info.stopped,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
         "caveats": info.caveats,
@@ -143,33 +131,57 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
     })
 }
 
-pub(crate) async fn stop(choice: &BackendChoice, id: &SandboxId, keep_memory: bool) -> Result<u8> {
+pub(crate) async fn stop(choice: &BackendChoice, sandboxes: &SandboxList, keep_memory: bool) -> Result<u8> {
     let options = if keep_memory {
         Stop::new().keep_memory()
     } else {
         Stop::new()
     };
-    choice.connect(id).await?.stop_with(options).await.map(|()| 0)
+    let stop = async |id: &SandboxId| choice.connect(id).await?.stop_with(options.clone()).await;
+    for_each_sandbox(choice, sandboxes, stop).await
 }
 
-pub(crate) async fn start(choice: &BackendChoice, id: &SandboxId, files_only: bool) -> Result<u8> {
+pub(crate) async fn start(choice: &BackendChoice, sandboxes: &SandboxList, files_only: bool) -> Result<u8> {
     let options = if files_only {
         Start::new().files_only()
     } else {
         Start::new()
     };
-    backends::recorded(choice.open_for_id(id.backend()).await?)?
-        .start_with(id, options)
-        .await
-        .map(|_| 0)
+    let start = async |id: &SandboxId| {
+        let backend = backends::recorded(choice.open_for_id(id.backend()).await?)?;
+        backend.start_with(id, options.clone()).await.map(drop)
+    };
+    for_each_sandbox(choice, sandboxes, start).await
 }
 
-/// Tears each sandbox down. A sandbox that has already ended is not a failure.
-pub(crate) async fn rm(choice: &BackendChoice, ids: &[SandboxId]) -> Result<u8> {
+pub(crate) async fn pause(choice: &BackendChoice, sandboxes: &SandboxList) -> Result<u8> {
+    for_each_sandbox(choice, sandboxes, async |id| choice.connect(id).await?.pause().await).await
+}
+
+pub(crate) async fn resume(choice: &BackendChoice, sandboxes: &SandboxList) -> Result<u8> {
+    for_each_sandbox(choice, sandboxes, async |id| choice.connect(id).await?.resume().await).await
+}
+
+/// Resolves every name and prefix, and then calls `act` for each sandbox, even after a failure.
+async fn for_each_sandbox(
+    choice: &BackendChoice,
+    sandboxes: &SandboxList,
+    act: impl AsyncFn(&SandboxId) -> Result<()>,
+) -> Result<u8> {
+    let mut finder = SandboxFinder::new(choice);
+    let mut ids = Vec::new();
+    for text in &sandboxes.ids {
+        ids.push(finder.find(text).await?);
+    }
     features::fall_back_unless_built(ids.iter().map(SandboxId::backend))?;
-    features::require_workspaces_if_any_exist()?;
-    let remove = async |id: &SandboxId| checkout::remove(choice, id).await;
-    Ok(remove_each(ids, remove, (ErrorKind::Gone, "is not running")).await)
+    let mut code = 0;
+    for id in &ids {
+        if let Err(error) = act(id).await {
+            print::note(error);
+            code = OWN_FAILURE;
+        }
+    }
+    Ok(code)
 }
 
 /// Calls `remove` for every id, even after a failure, and returns the exit code.
@@ -208,7 +220,7 @@ pub(crate) async fn gc(choice: &BackendChoice, format: &Format) -> Result<u8> {
 
 /// Forwards a port of the host into a sandbox until a signal comes. Fails when the sandbox ends.
 pub(crate) async fn expose(choice: &BackendChoice, args: ExposeArgs) -> Result<u8> {
-    let sandbox = choice.connect(&args.id).await?;
+    let sandbox = choice.connect_to(&args.id).await?;
     let preview = match args.listen {
         Some(address) => sandbox.expose_at(args.port, address).await?,
         None => sandbox.expose(args.port).await?,

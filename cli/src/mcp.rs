@@ -20,8 +20,8 @@ const TIME_TO_EXIT: Duration = Duration::from_millis(1600);
 const RECORD_DIFF_TIMEOUT: Duration = Duration::from_millis(700);
 
 pub(crate) async fn mcp(choice: &BackendChoice, args: McpArgs) -> Result<u8> {
-    let may_inherit_network = args.start.from.is_some();
-    let spec = config::for_one_command(config::spec_from(args.start.from, args.spec)?)?;
+    let spec = config::for_one_command(config::spec_from(choice, &args.start, args.spec).await?)?;
+    let may_inherit_network = spec.get_snapshot().is_some() || spec.get_archive().is_some();
     let network = (spec.sets_network() || !may_inherit_network).then(|| spec.get_network());
     // The sandbox is kept outside the future that an interrupt drops, so that the teardown below still runs.
     let spawned = SetOnce::new();

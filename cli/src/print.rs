@@ -67,17 +67,30 @@ pub(crate) fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-/// Formats rows with their columns aligned.
+/// Formats rows with their columns aligned. A column with no text at all takes no room.
 pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let column_width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(column_width);
     let mut lines = Vec::new();
     for row in rows {
         let cells = row.iter().zip(widths);
+        let cells = cells.filter(|(_, width)| *width > 0);
         let padded: String = cells.map(|(cell, width)| format!("{cell:width$}  ")).collect();
         lines.push(padded.trim_end().to_owned());
     }
     lines.join("\n")
+}
+
+/// Like [`table`], but leaves out each column with one of the `optional` headings that has nothing under its heading.
+pub(crate) fn table_without_unused<const N: usize>(mut rows: Vec<[String; N]>, optional: &[&str]) -> String {
+    if let Some((headings, body)) = rows.split_first_mut() {
+        for (column, heading) in headings.iter_mut().enumerate() {
+            if optional.contains(&heading.as_str()) && body.iter().all(|row| row[column].is_empty()) {
+                heading.clear();
+            }
+        }
+    }
+    table(&rows)
 }
 
 /// Labels as one cell of a table.

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write, stderr};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use sandkit::Progress;
@@ -16,10 +17,17 @@ use crate::print;
 const ERASE_LINE: &str = "\x1b[K";
 const MIN_REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 
+static IS_SILENCED: AtomicBool = AtomicBool::new(false);
+
 struct DisplayState {
     /// Steps that run at once take turns to report, so each is announced only the first time.
     announced_steps: BTreeSet<String>,
     drawn_at: Instant,
+}
+
+/// Makes every [`listener`] print nothing.
+pub(crate) fn silence() {
+    IS_SILENCED.store(true, Ordering::Relaxed);
 }
 
 /// A listener that prints a line for each step, followed on a terminal by a byte counter.
@@ -30,6 +38,9 @@ pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
         drawn_at: Instant::now(),
     });
     move |progress| {
+        if IS_SILENCED.load(Ordering::Relaxed) {
+            return;
+        }
         let mut state = lock(&state);
         if !state.announced_steps.contains(&progress.step) {
             state.announced_steps.insert(progress.step.clone());

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use sandkit::{ErrorKind, Export, Fork, GuestPath, Migration, Result, Snapshot, SnapshotId, SnapshotInfo};
+use sandkit::{Error, ErrorKind, Export, Fork, GuestPath, Migration, Result, Snapshot, SnapshotId, SnapshotInfo};
 use serde_json::{Value, json};
 
 use crate::args::{
@@ -12,7 +12,7 @@ use crate::args::{
 use crate::backends::{self, BackendChoice};
 use crate::config::{self, set_if_some};
 use crate::lifecycle::{print_or_tear_down, remove_each};
-use crate::{features, images, print, progress};
+use crate::{features, images, names, print, progress};
 
 const MAX_LEFT_OUT_PATHS_SHOWN: usize = 10;
 
@@ -28,6 +28,7 @@ pub(crate) async fn snapshot(choice: &BackendChoice, args: SnapshotArgs) -> Resu
         .into_iter()
         .fold(Snapshot::new(kind), |options, (key, value)| options.label(key, value));
     let options = set_if_some(options, lifetime, Snapshot::lifetime);
+    let id = choice.find(&id).await?;
     let backend = choice.open_for_id(id.backend()).await?;
     let snapshot = backend.connect(&id).await?.snapshot_with(options).await?;
     report_left_out(&snapshot.left_out);
@@ -59,12 +60,18 @@ pub(crate) async fn snapshots(choice: &BackendChoice, args: SnapshotsArgs) -> Re
             }
             print_snapshots(&snapshots, &listing.format)
         }
-        SnapshotsAction::Rm { ids } => {
-            features::fall_back_unless_built(ids.iter().map(SnapshotId::backend))?;
-            let remove = async |id: &SnapshotId| choice.open_for_id(id.backend()).await?.delete_snapshot(id).await;
-            Ok(remove_each(&ids, remove, (ErrorKind::NotFound, "does not exist")).await)
-        }
+        SnapshotsAction::Rm { ids } => remove_snapshots(choice, &ids).await,
     }
+}
+
+async fn remove_snapshots(choice: &BackendChoice, texts: &[String]) -> Result<u8> {
+    let mut ids = Vec::new();
+    for text in texts {
+        ids.push(choice.find_snapshot(text).await?);
+    }
+    features::fall_back_unless_built(ids.iter().map(SnapshotId::backend))?;
+    let remove = async |id: &SnapshotId| choice.open_for_id(id.backend()).await?.delete_snapshot(id).await;
+    Ok(remove_each(&ids, remove, (ErrorKind::NotFound, "does not exist")).await)
 }
 
 fn print_snapshots(snapshots: &[SnapshotInfo], listing: &ListFormat) -> Result<u8> {
@@ -109,17 +116,18 @@ fn snapshot_json(snapshot: &SnapshotInfo) -> Value {
 }
 
 pub(crate) async fn restore(choice: &BackendChoice, args: RestoreArgs) -> Result<u8> {
-    let sandbox = choice.connect(&args.id).await?;
+    let sandbox = choice.connect_to(&args.id).await?;
+    let snapshot = choice.find_snapshot(&args.snapshot).await?;
     if args.files_only {
-        sandbox.restore_files(&args.snapshot).await?;
+        sandbox.restore_files(&snapshot).await?;
     } else {
-        sandbox.restore(&args.snapshot).await?;
+        sandbox.restore(&snapshot).await?;
     }
     Ok(0)
 }
 
 pub(crate) async fn commit(choice: &BackendChoice, args: CommitArgs) -> Result<u8> {
-    let image = choice.connect(&args.id).await?.commit(&args.name).await?;
+    let image = choice.connect_to(&args.id).await?.commit(&args.name).await?;
     if args.format.json {
         print::line(images::image_json(&image))
     } else {
@@ -128,9 +136,15 @@ pub(crate) async fn commit(choice: &BackendChoice, args: CommitArgs) -> Result<u
 }
 
 pub(crate) async fn fork(choice: &BackendChoice, args: ForkArgs) -> Result<u8> {
-    let spec = config::spec(args.spec)?.detached();
+    let spec = config::named_spec(&args.name, args.spec)?.detached();
+    if args.count > 1 && spec.get_labels().contains_key(names::LABEL) {
+        let error = Error::new(ErrorKind::InvalidInput, "several clones cannot share one name");
+        return Err(error.with_fix("fork one at a time"));
+    }
+    let source = choice.connect_to(&args.id).await?;
+    let _name = names::reserve(&choice.for_backend(source.id().backend()), &spec).await?;
     let options = set_if_some(Fork::new().spec(spec), args.kind, Fork::kind);
-    let forked = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
+    let forked = source.fork_with(args.count, options).await?;
     report_left_out(&forked.left_out);
     let build_json = |mut clones: Vec<Value>| {
         for clone in &mut clones {
@@ -147,7 +161,11 @@ pub(crate) async fn export(choice: &BackendChoice, args: ExportArgs) -> Result<u
     for folder in guest_paths(args.folders) {
         options = options.folder(folder);
     }
-    let archive = choice.connect(&args.id).await?.export_with(&args.file, options).await?;
+    let archive = choice
+        .connect_to(&args.id)
+        .await?
+        .export_with(&args.file, options)
+        .await?;
     report_left_out(&archive.left_out);
     if args.format.json {
         print::line(json!({ "size": archive.size, "left_out": archive.left_out }))
@@ -161,13 +179,19 @@ pub(crate) async fn migrate(choice: &BackendChoice, args: MigrateArgs) -> Result
     if backends::name_of(&args.to) == "auto" {
         features::fall_back_unless_built(features::LOCAL_BACKENDS)?;
     }
-    let mut options = Migration::new().spec(config::spec(args.spec)?.detached());
+    let spec = config::named_spec(&args.name, args.spec)?.detached();
+    let _name = names::reserve(&BackendChoice::new(Some(args.to.clone())), &spec).await?;
+    let mut options = Migration::new().spec(spec);
     for folder in guest_paths(args.folders) {
         options = options.folder(folder);
     }
     let target = backends::open(&args.to).await?.on_progress(progress::listener());
     let target = backends::recorded(target)?;
-    let migrated = choice.connect(&args.id).await?.migrate_with(&target, options).await?;
+    let migrated = choice
+        .connect_to(&args.id)
+        .await?
+        .migrate_with(&target, options)
+        .await?;
     report_left_out(&migrated.left_out);
     let build_json = |mut objects: Vec<Value>| {
         let mut sandbox = objects.remove(0);
@@ -178,9 +202,9 @@ pub(crate) async fn migrate(choice: &BackendChoice, args: MigrateArgs) -> Result
 }
 
 pub(crate) async fn diff(choice: &BackendChoice, DiffArgs { id, since, format }: DiffArgs) -> Result<u8> {
-    let sandbox = choice.connect(&id).await?;
+    let sandbox = choice.connect_to(&id).await?;
     let differences = match since {
-        Some(snapshot) => sandbox.diff_since(&snapshot).await?,
+        Some(snapshot) => sandbox.diff_since(&choice.find_snapshot(&snapshot).await?).await?,
         None => sandbox.diff().await?,
     };
     if format.json {

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use crate::args::DoctorArgs;
 use crate::backends::{self, BackendChoice};
-use crate::config::{self, set_if_some};
+use crate::config::set_if_some;
 use crate::{features, print};
 
 /// Exits with 1 if the chosen backend would refuse the spec. For `auto`, exits with 1 if every backend would.
 pub(crate) async fn check(choice: &BackendChoice, spec_file: &Path, args: &DoctorArgs) -> Result<u8> {
-    let mut spec = config::read_spec_file(spec_file)?;
+    let mut spec = crate::spec_file::read(spec_file)?;
     spec = set_if_some(spec, args.image.as_ref(), Spec::with_image);
     spec = set_if_some(spec, args.memory, Spec::memory);
     spec = set_if_some(spec, args.cpus, Spec::cpus);

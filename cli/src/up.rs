@@ -126,7 +126,7 @@ pub(crate) async fn down(choice: &BackendChoice, args: DownArgs) -> Result<u8> {
         services.extend(choice.connect(&member.id).await);
     }
     compose::stop_services(&services).await;
-    let code = lifecycle::rm(choice, &Vec::from_iter(members.into_iter().map(|member| member.id))).await?;
+    let code = crate::remove::remove_ids(choice, &Vec::from_iter(members.into_iter().map(|member| member.id))).await?;
     if args.volumes {
         for name in compose::remove_volumes(&choice.open().await?, &args.group).await? {
             print::note(format_args!("deleted the volume {name}"));

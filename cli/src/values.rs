@@ -5,9 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit::{Error, ErrorKind, Mount, Result, SandboxId, SnapshotId, Tmpfs};
+use sandkit::{Error, ErrorKind, Mount, Result, SnapshotId, Tmpfs};
 
-use crate::backends;
+use crate::resolve;
 
 /// The value of `--timeout`.
 #[derive(Debug, Clone, Copy)]
@@ -27,7 +27,8 @@ pub(crate) fn timeout(text: &str) -> Result<Timeout> {
 /// The value of `--from`.
 #[derive(Debug, Clone)]
 pub(crate) enum SnapshotOrArchive {
-    Snapshot(SnapshotId),
+    /// A snapshot's id, the start of one, or else the name of a missing file.
+    Snapshot(String),
     Archive(PathBuf),
 }
 
@@ -36,15 +37,13 @@ pub(crate) fn snapshot_or_archive(text: OsString) -> Result<SnapshotOrArchive> {
     if !Path::new(&text).is_file()
         && let Some(id) = text.to_str()
     {
-        if let Ok(snapshot) = id.parse() {
-            return Ok(SnapshotOrArchive::Snapshot(snapshot));
-        }
-        if let Ok(sandbox) = id.parse::<SandboxId>()
-            && backends::is_registered(sandbox.backend())
-        {
+        if let Some(sandbox) = resolve::as_id(id) {
             let message = "that is a sandbox's id, and no snapshot or file";
             let fix = format!("copy it with `sandkit fork {sandbox}`");
             return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(fix));
+        }
+        if id.parse::<SnapshotId>().is_ok() || (!Path::new(id).exists() && !id.contains(['/', '.'])) {
+            return Ok(SnapshotOrArchive::Snapshot(id.to_owned()));
         }
     }
     Ok(SnapshotOrArchive::Archive(text.into()))
@@ -55,6 +54,14 @@ pub(crate) fn key_and_value(text: &str) -> Result<(String, String)> {
         Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
         _ => Err(malformed("KEY=VALUE")),
     }
+}
+
+/// As in Docker, a key alone gets an empty value.
+pub(crate) fn label(text: &str) -> Result<(String, String)> {
+    if text.is_empty() || text.contains('=') {
+        return key_and_value(text);
+    }
+    Ok((text.to_owned(), String::new()))
 }
 
 pub(crate) fn backend_and_price(text: &str) -> Result<(String, f64)> {
@@ -111,15 +118,23 @@ pub(crate) fn mount(text: &str) -> Result<Mount> {
 
 pub(crate) fn volume(text: &str) -> Result<Mount> {
     let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(text);
+    // An option of Docker's such as `:z` must not become a part of the path.
     let (name, guest) = paths
         .split_once(':')
         .filter(|(name, guest)| !name.is_empty() && guest.starts_with('/'))
-        .ok_or_else(|| malformed("NAME:/PATH or NAME:/PATH:ro"))?;
-    if name.starts_with(['.', '~']) || name.contains('/') {
-        let error = Error::new(ErrorKind::InvalidInput, "a volume has a name, and not a path");
-        return Err(error.with_fix("show a host path with --mount HOST:GUEST:rw"));
-    }
-    let mount = Mount::volume(name, guest);
+        .filter(|(name, guest)| !(name.starts_with(['/', '.']) && guest.contains(':')))
+        .ok_or_else(|| malformed("SOURCE:/PATH or SOURCE:/PATH:ro"))?;
+    let mount = if name.starts_with(['/', '.']) {
+        Mount::writable(name, guest)
+    } else if name.starts_with('~') || name.contains('/') {
+        let error = Error::new(
+            ErrorKind::InvalidInput,
+            "that is neither a volume's name nor a host path",
+        );
+        return Err(error.with_fix("start a host path with / or ./"));
+    } else {
+        Mount::volume(name, guest)
+    };
     Ok(if text.ends_with(":ro") {
         mount.into_read_only()
     } else {

@@ -7,6 +7,7 @@ mod build;
 mod evaluation;
 mod format;
 mod images;
+mod log;
 mod run;
 mod sandboxes;
 mod servers;
@@ -17,20 +18,20 @@ mod workspaces;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use sandkit::SandboxId;
 
 pub(crate) use self::build::{BuildArgs, DownArgs, GrantArgs, UpArgs, VolumesAction, VolumesArgs};
 pub(crate) use self::evaluation::{BenchArgs, ConformanceArgs, DoctorArgs};
 pub(crate) use self::format::{Format, ListFormat};
 pub(crate) use self::images::{ImagesAction, ImagesArgs};
+pub(crate) use self::log::LogArgs;
 pub(crate) use self::run::{CommandArgs, ExecArgs, RunArgs};
-pub(crate) use self::sandboxes::{CpArgs, CreateArgs, ExposeArgs, LogArgs, LsArgs};
+pub(crate) use self::sandboxes::{CpArgs, CreateArgs, ExcludeArgs, ExposeArgs, LsArgs, RmArgs, SandboxList};
 pub(crate) use self::servers::{McpArgs, ServeArgs};
 pub(crate) use self::snapshots::{
     CommitArgs, DiffArgs, ExportArgs, FolderArgs, ForkArgs, MigrateArgs, RestoreArgs, SnapshotArgs, SnapshotsAction,
     SnapshotsArgs,
 };
-pub(crate) use self::spec::{SpecArgs, StartArgs};
+pub(crate) use self::spec::{EnvArgs, NameArgs, SpecArgs, StartArgs};
 #[cfg(feature = "workspaces")]
 pub(crate) use self::workspaces::WorkspacesAction;
 pub(crate) use self::workspaces::{WorkspaceArgs, WorkspacesArgs};
@@ -44,7 +45,9 @@ const INHERITANCE_HELP: &str = "Whatever no flag sets comes from the source, exc
 #[command(
     name = "sandkit",
     version,
-    after_help = "State and caches live under SANDKIT_HOME, or else in the XDG folders. SANDKIT_RECORD=off keeps no record."
+    after_help = "An ID is a sandbox's id, the start of its id, or its name.\n\
+        State and caches live under SANDKIT_HOME, or else in the XDG folders.\n\
+        SANDKIT_RECORD=off keeps no record, and =output keeps commands' output too."
 )]
 pub(crate) struct Cli {
     /// A backend's name, with any settings as NAME?KEY=VALUE [default: auto]
@@ -77,13 +80,15 @@ pub(crate) enum Action {
     #[command(after_help = "A tree's contents go into TARGET, which is made if missing. Nothing is deleted.")]
     Cp(CpArgs),
     /// List running and stopped sandboxes
+    #[command(visible_alias = "ps")]
     Ls(LsArgs),
     /// Tear sandboxes down
-    Rm {
-        /// The sandboxes
-        #[arg(required = true, value_name = "ID")]
-        ids: Vec<SandboxId>,
-    },
+    #[command(
+        after_help = "--all and --label print the ids that they remove, and leave other programs' sandboxes alone."
+    )]
+    Rm(RmArgs),
+    /// Say what takes disk, and which command frees it
+    Df(Format),
     /// Build a Dockerfile into a named image, which every local backend can run
     Build(BuildArgs),
     /// Start a compose file's services as a detached group, and wait for their health
@@ -96,30 +101,25 @@ pub(crate) enum Action {
     Gc(Format),
     /// End a persistent sandbox's processes and free its memory; its files stay
     Stop {
-        /// The sandbox
-        id: SandboxId,
+        #[command(flatten)]
+        sandboxes: SandboxList,
         /// Save the processes to disk, for `start` to continue
         #[arg(long)]
         keep_memory: bool,
     },
     /// Start a stopped sandbox again, under the same id
     Start {
-        /// The sandbox
-        id: SandboxId,
+        #[command(flatten)]
+        sandboxes: SandboxList,
         /// Discard the processes that `stop --keep-memory` saved
         #[arg(long)]
         files_only: bool,
     },
     /// Freeze a sandbox's processes where they are
-    Pause {
-        /// The sandbox
-        id: SandboxId,
-    },
+    Pause(SandboxList),
     /// Let a paused sandbox go on
-    Resume {
-        /// The sandbox
-        id: SandboxId,
-    },
+    #[command(visible_alias = "unpause")]
+    Resume(SandboxList),
     /// Save a sandbox's state, and print the snapshot's id
     Snapshot(SnapshotArgs),
     /// List and delete snapshots
@@ -138,7 +138,7 @@ pub(crate) enum Action {
     Migrate(MigrateArgs),
     /// List the paths that were added (A), changed (C) and deleted (D)
     Diff(DiffArgs),
-    /// Print what happened in a sandbox, even one that has ended; with no id, list those that have a record
+    /// List, show or delete the records of sandboxes
     Log(LogArgs),
     /// List, create, compare and apply workspaces, whose files outlive their sandboxes
     Workspaces(WorkspacesArgs),

@@ -3,9 +3,8 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use sandkit::SandboxId;
 
-use super::{SpecArgs, StartArgs};
+use super::{EnvArgs, ExcludeArgs, SpecArgs, StartArgs};
 use crate::values::{self, CopyPaths, PortForward, Timeout};
 
 #[derive(Args)]
@@ -17,7 +16,16 @@ pub(crate) struct RunArgs {
     #[arg(long, value_name = "GUEST:HOST", value_parser = values::guest_and_host)]
     pub(crate) copy_out: Vec<CopyPaths>,
     #[command(flatten)]
+    pub(crate) exclusions: ExcludeArgs,
+    /// Changes nothing, since `run` always removes its sandbox
+    #[arg(long = "rm", hide = true)]
+    _rm: bool,
+    #[command(flatten)]
     pub(crate) command: CommandArgs,
+    // The `--` is required, since a Docker user's first word here would be an image.
+    /// The program and its arguments; no shell is involved
+    #[arg(last = true, required = true, value_name = "PROGRAM")]
+    pub(crate) argv: Vec<OsString>,
     #[command(flatten)]
     pub(crate) start: StartArgs,
     #[command(flatten)]
@@ -27,18 +35,26 @@ pub(crate) struct RunArgs {
 #[derive(Args)]
 pub(crate) struct ExecArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
-    /// Set a variable for this command
-    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
-    pub(crate) env: Vec<(String, String)>,
+    pub(crate) id: String,
+    /// Start the command in the background, with no timeout unless one is given, and print its pid
+    #[arg(short, long, conflicts_with_all = ["interactive", "forward"])]
+    pub(crate) detach: bool,
+    #[command(flatten)]
+    pub(crate) env: EnvArgs,
+    /// The same as --cwd
+    #[arg(short, long, value_name = "DIR", conflicts_with = "cwd")]
+    pub(crate) workdir: Option<String>,
     /// Run as this user: a name or a uid, with an optional :GROUP
-    #[arg(long)]
+    #[arg(short, long)]
     pub(crate) user: Option<String>,
     /// Supply a secret that the sandbox was created with, from the variable NAME
     #[arg(long, value_name = "NAME@HOST")]
     pub(crate) secret: Vec<String>,
     #[command(flatten)]
     pub(crate) command: CommandArgs,
+    /// The program and its arguments; no shell is involved
+    #[arg(trailing_var_arg = true, required = true, value_name = "PROGRAM")]
+    pub(crate) argv: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -61,7 +77,4 @@ pub(crate) struct CommandArgs {
     /// Print the outcome and the output, capped at 8MiB a stream, as JSON
     #[arg(long)]
     pub(crate) json: bool,
-    /// The program and its arguments; no shell is involved
-    #[arg(last = true, required = true, value_name = "PROGRAM")]
-    pub(crate) argv: Vec<OsString>,
 }

@@ -5,20 +5,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use sandkit::{SandboxId, SnapshotId, SnapshotKind};
+use sandkit::SnapshotKind;
 
-use super::{Format, ListFormat, SpecArgs};
+use super::{Format, ListFormat, NameArgs, SpecArgs};
 use crate::values;
 
 #[derive(Args)]
 pub(crate) struct SnapshotArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// Save every file change, or the running processes too
     #[arg(long, value_name = "files|memory", default_value_t = SnapshotKind::Files)]
     pub(crate) kind: SnapshotKind,
     /// Add a label to the snapshot
-    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    #[arg(short, long, value_name = "K=V", value_parser = values::key_and_value)]
     pub(crate) label: Vec<(String, String)>,
     /// Delete the snapshot after this long [default: never]
     #[arg(long, value_name = "24h", value_parser = sandkit::parse_duration)]
@@ -30,9 +30,9 @@ pub(crate) struct SnapshotArgs {
 #[derive(Args)]
 pub(crate) struct RestoreArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// A snapshot of this sandbox, or of another with the same image
-    pub(crate) snapshot: SnapshotId,
+    pub(crate) snapshot: String,
     /// Restore the files of a memory snapshot, and not its processes
     #[arg(long)]
     pub(crate) files_only: bool,
@@ -41,7 +41,7 @@ pub(crate) struct RestoreArgs {
 #[derive(Args)]
 pub(crate) struct CommitArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// The image's name, as REPOSITORY[:TAG]; an earlier commit of that name is replaced
     pub(crate) name: String,
     #[command(flatten)]
@@ -51,7 +51,7 @@ pub(crate) struct CommitArgs {
 #[derive(Args)]
 pub(crate) struct SnapshotListArgs {
     /// List only snapshots with this label
-    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    #[arg(short, long, value_name = "K=V", value_parser = values::key_and_value)]
     pub(crate) label: Vec<(String, String)>,
     #[command(flatten)]
     pub(crate) format: ListFormat,
@@ -74,14 +74,14 @@ pub(crate) enum SnapshotsAction {
     Rm {
         /// The snapshots
         #[arg(required = true, value_name = "ID")]
-        ids: Vec<SnapshotId>,
+        ids: Vec<String>,
     },
 }
 
 #[derive(Args)]
 pub(crate) struct ForkArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// How many copies
     #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
     pub(crate) count: usize,
@@ -91,13 +91,15 @@ pub(crate) struct ForkArgs {
     #[command(flatten)]
     pub(crate) format: Format,
     #[command(flatten)]
+    pub(crate) name: NameArgs,
+    #[command(flatten)]
     pub(crate) spec: SpecArgs,
 }
 
 #[derive(Args)]
 pub(crate) struct ExportArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// The archive to write; one that exists is replaced
     pub(crate) file: PathBuf,
     #[command(flatten)]
@@ -109,7 +111,7 @@ pub(crate) struct ExportArgs {
 #[derive(Args)]
 pub(crate) struct MigrateArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// The backend to copy it to, with any settings as NAME?KEY=VALUE
     #[arg(long, value_name = "BACKEND")]
     pub(crate) to: String,
@@ -117,6 +119,8 @@ pub(crate) struct MigrateArgs {
     pub(crate) folders: FolderArgs,
     #[command(flatten)]
     pub(crate) format: Format,
+    #[command(flatten)]
+    pub(crate) name: NameArgs,
     #[command(flatten)]
     pub(crate) spec: SpecArgs,
 }
@@ -131,10 +135,10 @@ pub(crate) struct FolderArgs {
 #[derive(Args)]
 pub(crate) struct DiffArgs {
     /// The sandbox
-    pub(crate) id: SandboxId,
+    pub(crate) id: String,
     /// Compare with this snapshot [default: the image]
     #[arg(long, value_name = "SNAPSHOT")]
-    pub(crate) since: Option<SnapshotId>,
+    pub(crate) since: Option<String>,
     #[command(flatten)]
     pub(crate) format: Format,
 }

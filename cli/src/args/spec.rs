@@ -8,6 +8,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use sandkit::{ByteSize, Isolation, Mount, Network};
 
 use super::WorkspaceArgs;
+use crate::names;
 use crate::values::{self, SnapshotOrArchive};
 
 #[derive(Args)]
@@ -16,7 +17,30 @@ pub(crate) struct StartArgs {
     #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::snapshot_or_archive))]
     pub(crate) from: Option<SnapshotOrArchive>,
     #[command(flatten)]
+    pub(crate) name: NameArgs,
+    /// Show no progress while an image is pulled or unpacked
+    #[arg(short, long)]
+    pub(crate) quiet: bool,
+    #[command(flatten)]
     pub(crate) workspace: WorkspaceArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct NameArgs {
+    /// Give the new sandbox a name, which commands take in place of its id
+    #[arg(long, value_parser = names::parse)]
+    pub(crate) name: Option<String>,
+}
+
+// Clap does not parse `--env`, because clap's error would quote the value.
+#[derive(Args)]
+pub(crate) struct EnvArgs {
+    /// Set a variable; NAME alone takes this shell's value
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub(crate) env: Vec<String>,
+    /// Set the variables in a file of NAME=VALUE lines, as `docker run` reads it; --env wins
+    #[arg(long, value_name = "FILE")]
+    pub(crate) env_file: Vec<PathBuf>,
 }
 
 #[derive(Args)]
@@ -25,17 +49,16 @@ pub(crate) struct SpecArgs {
     /// An image's name, `host`, or the path of a Dockerfile or its folder, a root file system, a `docker save` archive or an OCI layout
     #[arg(long)]
     pub(crate) image: Option<String>,
-    /// Set a variable for every command
-    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
-    pub(crate) env: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) env: EnvArgs,
     /// The work folder [default: the image's, or /workspace]
-    #[arg(long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR")]
     pub(crate) workdir: Option<String>,
     /// Who runs commands: a name or a uid, with an optional :GROUP
-    #[arg(long)]
+    #[arg(short, long)]
     pub(crate) user: Option<String>,
     /// Limit memory
-    #[arg(long, value_name = "512MiB")]
+    #[arg(short, long, value_name = "512MiB")]
     pub(crate) memory: Option<ByteSize>,
     /// Limit CPU time, in cores
     #[arg(long, value_name = "1.5")]
@@ -56,13 +79,13 @@ pub(crate) struct SpecArgs {
     #[arg(long, value_name = "10m", value_parser = sandkit::parse_duration)]
     pub(crate) stop_when_idle: Option<Duration>,
     /// Add a label
-    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    #[arg(short, long, value_name = "K[=V]", value_parser = values::label)]
     pub(crate) label: Vec<(String, String)>,
     /// Show a host folder or file, read-only unless :rw follows
     #[arg(long, value_name = "HOST:GUEST[:rw]", value_parser = values::mount)]
     pub(crate) mount: Vec<Mount>,
-    /// Mount a named volume, which is made if missing and outlives the sandbox
-    #[arg(long, value_name = "NAME:PATH[:ro]", value_parser = values::volume)]
+    /// Mount a named volume, which is made if missing, or a host path that starts with / or .; writable unless :ro follows
+    #[arg(short, long, value_name = "SOURCE:PATH[:ro]", value_parser = values::volume)]
     pub(crate) volume: Vec<Mount>,
     /// Mount an empty file system in memory
     #[arg(long, value_name = "PATH[:SIZE]", value_parser = values::tmpfs)]
@@ -103,7 +126,7 @@ pub(crate) struct SpecArgs {
     /// Restore the files of a memory snapshot, and not its processes
     #[arg(long)]
     pub(crate) files_only: bool,
-    /// Read the spec from a TOML or JSON file; flags win over it
+    /// Read the spec from a TOML, JSON or YAML file; flags win over it
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
 }

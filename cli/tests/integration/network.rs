@@ -135,7 +135,7 @@ fn the_log_outlives_its_sandbox_and_cannot_drive_a_terminal() {
         .map(|line| json(line)["type"].as_str().unwrap().to_owned())
         .collect();
     assert_eq!(types, ["spawned", "command", "exit", "usage", "changed", "ended"]);
-    assert_eq!(machine.id("log"), id);
+    assert_eq!(machine.id("log -q"), id);
     assert!(
         machine
             .command("run -- true", None)
@@ -144,7 +144,7 @@ fn the_log_outlives_its_sandbox_and_cannot_drive_a_terminal() {
             .unwrap()
             .success()
     );
-    assert_eq!(machine.id("log"), id);
+    assert_eq!(machine.id("log -q"), id);
     assert!(machine.failure("log bubblewrap-none").contains("no record"));
 }
 

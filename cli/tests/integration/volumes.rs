@@ -26,7 +26,11 @@ fn an_empty_volume_gets_what_the_image_has_there() {
     assert_eq!(run("data:/data", "cat /data/folder/inner; rm /data/old"), "inner\n");
     assert_eq!(run("data:/data:ro", "ls /data"), "folder\n");
     assert_eq!(run("home:/home/app", "stat -c %U /home/app"), "app\n");
-    assert!(machine.failure("create --volume ./data:/data").contains("--mount"));
+    assert!(
+        machine
+            .failure("create --volume a/b:/data")
+            .contains("start a host path")
+    );
     assert!(
         machine
             .failure("volumes create ../escape")
