@@ -22,7 +22,7 @@ pub(super) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
 const PROGRAM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// What programs need from `/etc`, besides the [`etc_files`]. Everything else there may hold a secret.
-const ETC_ENTRIES: [&str; 21] = [
+const ETC_ENTRIES: [&str; 22] = [
     "alternatives",
     "ca-certificates/extracted",
     "crypto-policies",
@@ -30,6 +30,7 @@ const ETC_ENTRIES: [&str; 21] = [
     "java",
     "ld.so.cache",
     "localtime",
+    "matplotlibrc",
     "mime.types",
     "os-release",
     "pki/ca-trust",
