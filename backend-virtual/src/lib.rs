@@ -29,8 +29,6 @@
 
 mod backend;
 mod command;
-mod diff;
-mod files;
 mod image;
 mod limits;
 
@@ -39,12 +37,12 @@ mod shell;
 mod snapshots;
 mod state;
 mod timer;
-mod tree;
 
 use std::sync::Arc;
 
 use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
 use sandkit_core::{Result, SpecReport};
+use sandkit_memfs::{diff, files, tree};
 
 const NAME: &str = "virtual";
 const NO_NATIVE_PROGRAMS: &str = "the virtual backend runs no native programs, only its own commands and shell scripts";

@@ -91,26 +91,15 @@ impl SandboxDriver for VirtualSandbox {
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
-        files::with_tree(&self.state, |tree| tree.make_folders(request.at.path.as_bytes())).map(|()| Done::new())
+        files::mkdir(&self.state, &request.at.path).map(|()| Done::new())
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        files::with_tree(&self.state, |tree| {
-            tree.rename(request.at.path.as_bytes(), request.to.as_bytes())
-        })
-        .map(|()| Done::new())
+        files::rename(&self.state, &request).map(|()| Done::new())
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        files::with_tree(&self.state, |tree| {
-            let path = request.at.path.as_bytes();
-            if request.recursive {
-                tree.remove_all(path)
-            } else {
-                tree.remove(path)
-            }
-        })
-        .map(|()| Done::new())
+        files::remove(&self.state, &request).map(|()| Done::new())
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {

@@ -8,6 +8,7 @@ use sandkit_core::{EndCause, Error, ErrorKind, Result, SandboxId, SandboxInfo};
 use sandkit_support::lock;
 
 use crate::command::{CommandState, StopReason};
+use crate::files::SharedTree;
 use crate::timer::TimerTask;
 use crate::tree::Tree;
 
@@ -137,6 +138,12 @@ impl SandboxState {
         drop(phase);
         lock(&RUNNING_SANDBOXES).remove(&running.info.id);
         tracing::debug!(sandbox = %running.info.id, ?cause, "the sandbox ended");
+    }
+}
+
+impl SharedTree for SandboxState {
+    fn with_tree<T>(&self, work: impl FnOnce(&mut Tree) -> T) -> Result<T> {
+        SandboxState::with_tree(self, work)
     }
 }
 

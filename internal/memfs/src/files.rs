@@ -5,20 +5,32 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkit_core::driver::{Listing, TreeItem, WriteRequest};
+use sandkit_core::driver::{Listing, RemoveRequest, RenameRequest, TreeItem, WriteRequest};
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed};
 
-use crate::state::SandboxState;
 use crate::tree::{self, Content, Inode, LastLink, Node, Tree, linux_error};
 
 const CHUNK_SIZE: usize = 256 * 1024;
 
-pub(crate) fn file_error(cause: io::Error) -> Error {
+/// A sandbox whose files are a tree behind a lock.
+pub trait SharedTree {
+    /// Runs `work` on the sandbox's files, under the lock. Fails if the sandbox serves no file calls.
+    fn with_tree<T>(&self, work: impl FnOnce(&mut Tree) -> T) -> Result<T>;
+}
+
+impl<S: SharedTree> SharedTree for Arc<S> {
+    fn with_tree<T>(&self, work: impl FnOnce(&mut Tree) -> T) -> Result<T> {
+        S::with_tree(self, work)
+    }
+}
+
+/// Converts a tree's error to a sandkit error.
+pub fn file_error(cause: io::Error) -> Error {
     Error::new(cause.kind().into(), cause.to_string())
 }
 
 /// Runs `work` on the sandbox's tree, and converts an I/O error to a sandkit error.
-pub(crate) fn with_tree<T>(sandbox: &SandboxState, work: impl FnOnce(&mut Tree) -> io::Result<T>) -> Result<T> {
+fn with_tree<T>(sandbox: &impl SharedTree, work: impl FnOnce(&mut Tree) -> io::Result<T>) -> Result<T> {
     sandbox.with_tree(work)?.map_err(file_error)
 }
 
@@ -54,7 +66,8 @@ fn cooperative_listing<T: Send + 'static>(items: impl Iterator<Item = T> + Send 
     }))
 }
 
-pub(crate) fn read(sandbox: &SandboxState, path: &GuestPath) -> Result<Listing<Bytes>> {
+/// Streams a file's content.
+pub fn read(sandbox: &impl SharedTree, path: &GuestPath) -> Result<Listing<Bytes>> {
     with_tree(sandbox, |tree| {
         match &tree.get(path.as_bytes(), LastLink::Follow)?.content {
             Content::File(data) => Ok(cooperative_listing(chunks(Arc::clone(data)))),
@@ -64,13 +77,15 @@ pub(crate) fn read(sandbox: &SandboxState, path: &GuestPath) -> Result<Listing<B
     })
 }
 
-pub(crate) fn stat(sandbox: &SandboxState, path: &GuestPath) -> Result<Metadata> {
+/// Describes a path, without following a link at its end.
+pub fn stat(sandbox: &impl SharedTree, path: &GuestPath) -> Result<Metadata> {
     with_tree(sandbox, |tree| {
         tree.get(path.as_bytes(), LastLink::Keep).map(metadata_of)
     })
 }
 
-pub(crate) fn list(sandbox: &SandboxState, path: &GuestPath) -> Result<Vec<Entry>> {
+/// Lists a folder.
+pub fn list(sandbox: &impl SharedTree, path: &GuestPath) -> Result<Vec<Entry>> {
     with_tree(sandbox, |tree| {
         let names = tree.get(path.as_bytes(), LastLink::Follow)?.names()?;
         Ok(names
@@ -80,8 +95,32 @@ pub(crate) fn list(sandbox: &SandboxState, path: &GuestPath) -> Result<Vec<Entry
     })
 }
 
+/// Makes a folder and its parents.
+pub fn mkdir(sandbox: &impl SharedTree, path: &GuestPath) -> Result<()> {
+    with_tree(sandbox, |tree| tree.make_folders(path.as_bytes()))
+}
+
+/// Moves a path.
+pub fn rename(sandbox: &impl SharedTree, request: &RenameRequest) -> Result<()> {
+    with_tree(sandbox, |tree| {
+        tree.rename(request.at.path.as_bytes(), request.to.as_bytes())
+    })
+}
+
+/// Removes a path.
+pub fn remove(sandbox: &impl SharedTree, request: &RemoveRequest) -> Result<()> {
+    let path = request.at.path.as_bytes();
+    with_tree(sandbox, |tree| {
+        if request.recursive {
+            tree.remove_all(path)
+        } else {
+            tree.remove(path)
+        }
+    })
+}
+
 /// Appends `chunk` to the `content` buffered for `path`. Fails as soon as the file would no longer fit in the tree.
-async fn buffer_chunk(sandbox: &SandboxState, path: &GuestPath, content: &mut Vec<u8>, chunk: &[u8]) -> Result<()> {
+async fn buffer_chunk(sandbox: &impl SharedTree, path: &GuestPath, content: &mut Vec<u8>, chunk: &[u8]) -> Result<()> {
     with_tree(sandbox, |tree| {
         let old_size = tree.get(path.as_bytes(), LastLink::Follow).map_or(0, Node::size);
         tree.require_room((content.len() + chunk.len()) as u64, old_size)
@@ -91,7 +130,8 @@ async fn buffer_chunk(sandbox: &SandboxState, path: &GuestPath, content: &mut Ve
     Ok(())
 }
 
-fn make_parents(tree: &mut Tree, path: &[u8]) -> io::Result<()> {
+/// Makes the folders that lead to `path`.
+pub fn make_parents(tree: &mut Tree, path: &[u8]) -> io::Result<()> {
     let parent = &path[..path.iter().rposition(|byte| *byte == b'/').unwrap_or(0)];
     match tree.make_folders(parent) {
         Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Err(linux_error(io::ErrorKind::NotADirectory)),
@@ -100,7 +140,7 @@ fn make_parents(tree: &mut Tree, path: &[u8]) -> io::Result<()> {
 }
 
 /// Buffers the whole content before it changes the file, so that a failed or cancelled write leaves the old content.
-pub(crate) async fn write(sandbox: &SandboxState, mut request: WriteRequest) -> Result<()> {
+pub async fn write(sandbox: &impl SharedTree, mut request: WriteRequest) -> Result<()> {
     let mut content = Vec::new();
     while let Some(chunk) = request.content.try_next().await? {
         buffer_chunk(sandbox, &request.at.path, &mut content, &chunk).await?;
@@ -127,8 +167,8 @@ pub(crate) async fn write(sandbox: &SandboxState, mut request: WriteRequest) -> 
 
 /// Merges a stream of entries into the folder `root`. An entry is inserted once the next one shows that its content is
 /// complete.
-pub(crate) async fn upload(sandbox: &SandboxState, root: &GuestPath, mut items: Streamed<TreeItem>) -> Result<()> {
-    with_tree(sandbox, |tree| tree.make_folders(root.as_bytes()))?;
+pub async fn upload(sandbox: &impl SharedTree, root: &GuestPath, mut items: Streamed<TreeItem>) -> Result<()> {
+    mkdir(sandbox, root)?;
     let mut current_entry = None::<Entry>;
     let mut content = Vec::new();
     let mut folders = Vec::new();
@@ -202,7 +242,7 @@ fn insert_entry(tree: &mut Tree, Entry { path, metadata, .. }: &Entry, content: 
 }
 
 /// Streams the folder `root` from a clone of the tree, so that later changes do not affect the download.
-pub(crate) fn download(sandbox: &SandboxState, root: &GuestPath) -> Result<Listing<TreeItem>> {
+pub fn download(sandbox: &impl SharedTree, root: &GuestPath) -> Result<Listing<TreeItem>> {
     /// The entries of `node` in reverse order, so that popping them from a stack gives them sorted.
     fn children(folder: &GuestPath, node: &Node) -> Vec<(GuestPath, Inode)> {
         let names = node.names().into_iter().flatten().rev();

@@ -5,15 +5,17 @@ use std::io::{Error, ErrorKind, Result};
 use super::{Content, Inode, ROOT, Tree, linux_error};
 
 /// Linux's `NAME_MAX`.
-pub(crate) const MAX_NAME: usize = 255;
+pub const MAX_NAME: usize = 255;
 /// Linux's `PATH_MAX`, without the terminating NUL.
-pub(crate) const MAX_PATH: usize = 4095;
+pub const MAX_PATH: usize = 4095;
 const MAX_LINKS_FOLLOWED: usize = 40;
 
 /// Whether to follow a symlink that is the last component of a path, as `stat` does and `lstat` does not.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum LastLink {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LastLink {
+    /// The path names what the link points to.
     Follow,
+    /// The path names the link itself.
     Keep,
 }
 

@@ -8,7 +8,7 @@ use crate::tree::{Content, Node, Tree};
 const SANDKIT_FILE_PREFIX: &[u8] = b"/tmp/.sandkit-";
 
 /// What was added, changed and deleted from `old` to `new`. A deleted folder is listed without its contents.
-pub(crate) fn between(old: &Tree, new: &Tree) -> Vec<Difference> {
+pub fn between(old: &Tree, new: &Tree) -> Vec<Difference> {
     let mut differences = Vec::new();
     let mut pending = vec![(GuestPath::from("/"), Some(old.root()), new.root())];
     while let Some((path, before, after)) = pending.pop() {

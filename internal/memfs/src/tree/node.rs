@@ -5,37 +5,51 @@ use std::io::{Error, ErrorKind, Result};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub(crate) type Inode = u64;
+/// A node's number in its tree.
+pub type Inode = u64;
 /// A folder's entries, sorted by name.
 pub(super) type Names = BTreeMap<Vec<u8>, Inode>;
 
-#[derive(Clone)]
-pub(crate) struct Node {
-    pub(crate) content: Content,
-    pub(crate) mode: u32,
-    pub(crate) modified: SystemTime,
+/// A file, folder, symlink or device.
+#[derive(Debug, Clone)]
+pub struct Node {
+    /// What the node holds.
+    pub content: Content,
+    /// The permission bits.
+    pub mode: u32,
+    /// When the content last changed.
+    pub modified: SystemTime,
     /// The number of hard links to the node.
-    pub(crate) links: u32,
+    pub links: u32,
 }
 
 /// What a node holds. Clones of a tree share the data behind each `Arc` until one of them changes it.
-#[derive(Clone)]
-pub(crate) enum Content {
+#[derive(Debug, Clone)]
+pub enum Content {
+    /// A file's bytes.
     File(Arc<Vec<u8>>),
+    /// A folder's entries.
     Folder(Arc<Names>),
+    /// A symlink's target.
     Link(Arc<[u8]>),
+    /// A device.
     Device(Device),
 }
 
+/// A character device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Device {
+pub enum Device {
+    /// `/dev/null`.
     Null,
+    /// `/dev/zero`.
     Zero,
+    /// `/dev/random` and `/dev/urandom`.
     Random,
 }
 
 impl Node {
-    pub(crate) fn new(content: Content, mode: u32) -> Self {
+    /// A node that is in no folder yet, and was modified now.
+    pub fn new(content: Content, mode: u32) -> Self {
         Self {
             content,
             mode,
@@ -44,19 +58,23 @@ impl Node {
         }
     }
 
-    pub(crate) fn file(data: Vec<u8>, mode: u32) -> Self {
+    /// A regular file.
+    pub fn file(data: Vec<u8>, mode: u32) -> Self {
         Self::new(Content::File(data.into()), mode)
     }
 
-    pub(crate) fn folder(mode: u32) -> Self {
+    /// An empty folder.
+    pub fn folder(mode: u32) -> Self {
         Self::new(Content::Folder(Arc::default()), mode)
     }
 
-    pub(crate) fn link(target: &[u8]) -> Self {
+    /// A symlink to `target`.
+    pub fn link(target: &[u8]) -> Self {
         Self::new(Content::Link(target.into()), 0o777)
     }
 
-    pub(crate) fn size(&self) -> u64 {
+    /// The length of a file's content or of a symlink's target.
+    pub fn size(&self) -> u64 {
         match &self.content {
             Content::File(data) => data.len() as u64,
             Content::Link(target) => target.len() as u64,
@@ -64,12 +82,13 @@ impl Node {
         }
     }
 
-    pub(crate) fn is_folder(&self) -> bool {
+    /// Whether the node is a folder.
+    pub fn is_folder(&self) -> bool {
         self.names().is_ok()
     }
 
     /// The node's entries. Fails unless the node is a folder.
-    pub(crate) fn names(&self) -> Result<&Names> {
+    pub fn names(&self) -> Result<&Names> {
         if let Content::Folder(names) = &self.content {
             Ok(names)
         } else {
@@ -79,7 +98,7 @@ impl Node {
 }
 
 /// An I/O error with the message that Linux gives for `kind`, on every host system.
-pub(crate) fn linux_error(kind: ErrorKind) -> Error {
+pub fn linux_error(kind: ErrorKind) -> Error {
     let message = match kind {
         ErrorKind::NotFound => "No such file or directory",
         ErrorKind::AlreadyExists => "File exists",

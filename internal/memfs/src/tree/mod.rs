@@ -11,8 +11,8 @@ use std::time::SystemTime;
 use sandkit_core::ByteSize;
 
 use self::node::Names;
-pub(crate) use self::node::{Content, Device, Inode, Node, linux_error};
-pub(crate) use self::resolve::{LastLink, MAX_NAME, MAX_PATH};
+pub use self::node::{Content, Device, Inode, Node, linux_error};
+pub use self::resolve::{LastLink, MAX_NAME, MAX_PATH};
 use self::resolve::{ResolvedPath, components};
 
 /// The bytes that a folder entry is charged beyond the length of its name, so that empty files count towards the limit
@@ -22,8 +22,8 @@ const ROOT: Inode = 1;
 
 /// A file system with a size limit. Its nodes are in a flat table, so that neither a walk nor a drop recurses, however
 /// deep the folders nest.
-#[derive(Clone)]
-pub(crate) struct Tree {
+#[derive(Debug, Clone)]
+pub struct Tree {
     nodes: Arc<HashMap<Inode, Node>>,
     last_inode: Inode,
     /// The bytes charged for all contents and folder entries.
@@ -31,8 +31,15 @@ pub(crate) struct Tree {
     limit: u64,
 }
 
+impl Default for Tree {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Tree {
-    pub(crate) fn new() -> Self {
+    /// An empty root folder, with no size limit.
+    pub fn new() -> Self {
         let root = Node {
             links: 1,
             ..Node::folder(0o755)
@@ -46,18 +53,19 @@ impl Tree {
     }
 
     /// Sets the size limit in bytes. Fails if the tree is already larger.
-    pub(crate) fn with_limit(mut self, limit: u64) -> Result<Self> {
+    pub fn with_limit(mut self, limit: u64) -> Result<Self> {
         self.limit = limit;
         self.require_room(0, 0)?;
         Ok(self)
     }
 
-    pub(crate) fn used(&self) -> u64 {
+    /// The bytes that count towards the limit.
+    pub fn used(&self) -> u64 {
         self.used
     }
 
     /// Fails with `StorageFull` unless the tree stays within its limit after `added` bytes come and `freed` bytes go.
-    pub(crate) fn require_room(&self, added: u64, freed: u64) -> Result<()> {
+    pub fn require_room(&self, added: u64, freed: u64) -> Result<()> {
         if self.used.saturating_add(added).saturating_sub(freed) <= self.limit {
             return Ok(());
         }
@@ -67,11 +75,13 @@ impl Tree {
         Err(Error::new(ErrorKind::StorageFull, message))
     }
 
-    pub(crate) fn root(&self) -> &Node {
+    /// The root folder.
+    pub fn root(&self) -> &Node {
         self.node(ROOT)
     }
 
-    pub(crate) fn node(&self, inode: Inode) -> &Node {
+    /// The node of an `inode` that this tree gave out.
+    pub fn node(&self, inode: Inode) -> &Node {
         &self.nodes[&inode]
     }
 
@@ -81,28 +91,32 @@ impl Tree {
             .ok_or_else(|| linux_error(ErrorKind::NotFound))
     }
 
-    pub(crate) fn inode(&self, path: &[u8], last_link: LastLink) -> Result<Inode> {
+    /// The inode at `path`.
+    pub fn inode(&self, path: &[u8], last_link: LastLink) -> Result<Inode> {
         self.resolve(path, last_link)?.existing()
     }
 
-    pub(crate) fn get(&self, path: &[u8], last_link: LastLink) -> Result<&Node> {
+    /// The node at `path`.
+    pub fn get(&self, path: &[u8], last_link: LastLink) -> Result<&Node> {
         Ok(self.node(self.inode(path, last_link)?))
     }
 
-    pub(crate) fn set_mode(&mut self, path: &[u8], mode: u32) -> Result<()> {
+    /// Sets the permission bits, following links.
+    pub fn set_mode(&mut self, path: &[u8], mode: u32) -> Result<()> {
         let inode = self.inode(path, LastLink::Follow)?;
         self.node_mut(inode)?.mode = mode & 0o7777;
         Ok(())
     }
 
-    pub(crate) fn set_modified(&mut self, path: &[u8], time: SystemTime) -> Result<()> {
+    /// Sets the modification time, without following a link at the end.
+    pub fn set_modified(&mut self, path: &[u8], time: SystemTime) -> Result<()> {
         let inode = self.inode(path, LastLink::Keep)?;
         self.node_mut(inode)?.modified = time;
         Ok(())
     }
 
     /// Sets the modification time of `path` to now, or creates an empty file there.
-    pub(crate) fn touch(&mut self, path: &[u8]) -> Result<()> {
+    pub fn touch(&mut self, path: &[u8]) -> Result<()> {
         let resolved = self.resolve(path, LastLink::Follow)?;
         let Some(inode) = resolved.inode_if_exists else {
             return self.create_at(resolved, Node::file(Vec::new(), 0o644));
@@ -112,7 +126,7 @@ impl Tree {
     }
 
     /// Adds `node` at `path`, which must not exist.
-    pub(crate) fn create(&mut self, path: &[u8], node: Node) -> Result<()> {
+    pub fn create(&mut self, path: &[u8], node: Node) -> Result<()> {
         self.create_at(self.resolve(path, LastLink::Keep)?, node)
     }
 
@@ -128,7 +142,7 @@ impl Tree {
     }
 
     /// Adds `node` at `path`, replacing anything there but a folder. A failure leaves the tree unchanged.
-    pub(crate) fn replace(&mut self, path: &[u8], node: Node) -> Result<()> {
+    pub fn replace(&mut self, path: &[u8], node: Node) -> Result<()> {
         let mut resolved = self.resolve(path, LastLink::Keep)?;
         if let Some(old) = resolved.inode_if_exists.map(|inode| self.node(inode)) {
             if old.is_folder() {
@@ -142,7 +156,7 @@ impl Tree {
     }
 
     /// Makes `path` a hard link to the file at `target`.
-    pub(crate) fn hard_link(&mut self, target: &[u8], path: &[u8]) -> Result<()> {
+    pub fn hard_link(&mut self, target: &[u8], path: &[u8]) -> Result<()> {
         let inode = self.inode(target, LastLink::Keep)?;
         let resolved = self.resolve(path, LastLink::Keep)?;
         if self.node(inode).is_folder() {
@@ -156,7 +170,7 @@ impl Tree {
     }
 
     /// Makes a folder and its parents.
-    pub(crate) fn make_folders(&mut self, path: &[u8]) -> Result<()> {
+    pub fn make_folders(&mut self, path: &[u8]) -> Result<()> {
         if self.get(path, LastLink::Follow).is_ok_and(Node::is_folder) {
             return Ok(());
         }
@@ -176,7 +190,7 @@ impl Tree {
     }
 
     /// Replaces a file's content, or creates the file. A write to a device is discarded.
-    pub(crate) fn write(&mut self, path: &[u8], data: Arc<Vec<u8>>) -> Result<()> {
+    pub fn write(&mut self, path: &[u8], data: Arc<Vec<u8>>) -> Result<()> {
         let resolved = self.resolve(path, LastLink::Follow)?;
         let Some(inode) = resolved.inode_if_exists else {
             return self.create_at(resolved, Node::new(Content::File(data), 0o644));
@@ -188,7 +202,8 @@ impl Tree {
         Ok(())
     }
 
-    pub(crate) fn append(&mut self, path: &[u8], data: &[u8]) -> Result<()> {
+    /// Appends to a file, or creates the file.
+    pub fn append(&mut self, path: &[u8], data: &[u8]) -> Result<()> {
         let resolved = self.resolve(path, LastLink::Follow)?;
         let Some(inode) = resolved.inode_if_exists else {
             return self.create_at(resolved, Node::file(data.to_vec(), 0o644));
@@ -218,7 +233,7 @@ impl Tree {
     }
 
     /// Removes a file, a symlink or an empty folder.
-    pub(crate) fn remove(&mut self, path: &[u8]) -> Result<()> {
+    pub fn remove(&mut self, path: &[u8]) -> Result<()> {
         let resolved = self.resolve(path, LastLink::Keep)?;
         if self
             .node(resolved.movable()?)
@@ -231,12 +246,13 @@ impl Tree {
     }
 
     /// Removes `path` with everything below it.
-    pub(crate) fn remove_all(&mut self, path: &[u8]) -> Result<()> {
+    pub fn remove_all(&mut self, path: &[u8]) -> Result<()> {
         let resolved = self.resolve(path, LastLink::Keep)?;
         self.unlink(&resolved)
     }
 
-    pub(crate) fn rename(&mut self, from: &[u8], to: &[u8]) -> Result<()> {
+    /// Moves a path, replacing a file or an empty folder at `to`.
+    pub fn rename(&mut self, from: &[u8], to: &[u8]) -> Result<()> {
         let from = self.resolve(from, LastLink::Keep)?;
         let to = self.resolve(to, LastLink::Keep)?;
         let inode = from.movable()?;
@@ -307,7 +323,7 @@ impl Tree {
 }
 
 /// Appends `data`, growing the buffer by an eighth. The usual doubling could hold twice the memory that is charged.
-pub(crate) fn append_compactly(content: &mut Vec<u8>, data: &[u8]) {
+pub fn append_compactly(content: &mut Vec<u8>, data: &[u8]) {
     if content.capacity() - content.len() < data.len() {
         content.reserve_exact(data.len().max(content.len() / 8));
     }
