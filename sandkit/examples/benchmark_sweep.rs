@@ -42,7 +42,7 @@ const ATTEMPTS: [Attempt; 4] = [
 async fn grade(backend: &Backend, spec: Spec, work: &str) -> Result<&'static str> {
     // The setup may need a package index, but the attempt itself must have no network.
     let sandbox = backend.spawn(spec.allow("index.example.com")).await?;
-    sandbox.exec(Command::shell("mkdir logs")).await?;
+    sandbox.exec(Command::shell("mkdir logs")).await?.check()?;
     sandbox.set_network(Network::None).await?;
     sandbox.exec(Command::shell(work)).await?;
 
@@ -68,6 +68,8 @@ async fn main() -> Result<()> {
     let backend_name = args.next().unwrap_or_else(|| "auto".into());
     let image = args.next().unwrap_or_else(|| "host".into());
     let backend = sandkit::open(&backend_name).await?;
+
+    // A broken backend or a missing image should end the run once, and not fail every attempt.
     backend.probe().await?;
     if image != "host" && backend.capabilities().supports(Capability::Images) {
         backend.pull(&image).await?;

@@ -1,11 +1,11 @@
-//! An AI coding agent on one repository, from the upload to the patch:
+//! An AI coding agent's loop, from a failing test to a patch:
 //! `cargo run --example coding_agent [BACKEND [IMAGE]]`
 //!
-//! The image needs Python and git. A fixed list of steps takes the place of the model.
+//! The image needs Python. A fixed list of tool calls takes the place of the model.
 
-use std::time::Duration;
-
-use sandkit::{ByteSize, Capability, Command, Event, Spec};
+use sandkit::Spec;
+use sandkit::tools::{ToolDefinition, Tools};
+use serde_json::{Value, json};
 
 const CODE: &str = "def mean(values):\n    return sum(values) // len(values)\n";
 const TESTS: &str = "import unittest
@@ -16,51 +16,47 @@ class Mean(unittest.TestCase):
         self.assertEqual(mean([1, 2]), 1.5)
 ";
 
+/// Replace this with a request to your model. It returns the next tool call, or `None` when the model has finished.
+fn ask_model(_system_prompt: &str, _tools: &[ToolDefinition], results: &[String]) -> Option<(&'static str, Value)> {
+    let edit = json!({ "path": "stats.py", "old_text": "//", "new_text": "/" });
+    let script = [
+        ("run", json!({ "command": "python3 -m unittest" })),
+        ("edit_file", edit),
+        ("run", json!({ "command": "python3 -m unittest" })),
+        ("run", json!({ "command": "git push" })),
+    ];
+    script.into_iter().nth(results.len())
+}
+
 #[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
+async fn main() -> sandkit::Result<()> {
     let mut args = std::env::args().skip(1);
     let backend_name = args.next().unwrap_or_else(|| "auto".into());
     let image = args.next().unwrap_or_else(|| "host".into());
-    let backend = sandkit::open(&backend_name).await?;
-    let mut spec = Spec::image(image).lifetime(Duration::from_secs(600));
-    if backend.capabilities().supports(Capability::MemoryLimit) {
-        spec = spec.memory(ByteSize::gib(1));
-    }
+
+    // Middleware sees each command before the command runs.
+    let backend = sandkit::open(&backend_name).await?.with_middleware(async |call| {
+        if call.line().is_some_and(|line| line.contains("git push")) {
+            return Err(call.deny("a person must review the patch first"));
+        }
+        call.run().await
+    });
+    let spec = Spec::image(image).env("PYTHONDONTWRITEBYTECODE", "1");
     let sandbox = backend.spawn(spec).await?;
+    sandbox.files().write("stats.py", CODE).await?;
+    sandbox.files().write("test_stats.py", TESTS).await?;
 
-    let repository = tempfile::tempdir()?;
-    std::fs::write(repository.path().join("stats.py"), CODE)?;
-    std::fs::write(repository.path().join("test_stats.py"), TESTS)?;
-    sandbox.files().upload_dir(&repository, "repo").await?;
-
-    // A session keeps its folder and variables, as a terminal would.
-    let session = sandbox.session().await?;
-    for line in [
-        "cd repo; export PYTHONDONTWRITEBYTECODE=1",
-        "git init -q && git add .",
-        "python3 -m unittest",
-    ] {
-        let command = Command::shell(line)
-            .timeout(Duration::from_secs(60))
-            .output_cap(ByteSize::kib(16));
-        println!("$ {line}: {}", session.exec(command).await?.outcome);
+    // Create the tools after the files are in place, because `diff` compares with this moment.
+    let tools = Tools::new(&sandbox).await?;
+    let system_prompt = tools.instructions();
+    let definitions = tools.definitions();
+    let mut results = Vec::new();
+    while let Some((name, arguments)) = ask_model(&system_prompt, &definitions, &results) {
+        let output = tools.call(name, arguments).await;
+        println!("{name}: {}", output.text.lines().next().unwrap_or_default());
+        results.push(output.text);
     }
 
-    // Output can be watched as it comes. Dropping the stream kills the command.
-    let (_, mut output) = sandbox
-        .stream(Command::shell("grep -n // stats.py; sleep 600").cwd("repo"))
-        .await?;
-    if let Some(Event::Stdout(found)) = output.next().await.transpose()? {
-        print!("found {}", String::from_utf8_lossy(&found));
-    }
-    drop(output);
-
-    let files = sandbox.files();
-    let code = files.read_text("repo/stats.py").await?;
-    files.write("repo/stats.py", code.replace("//", "/")).await?;
-    sandbox.extend_lifetime(Duration::from_secs(1200)).await?;
-    let tests = session.run("python3 -m unittest").await?;
-    println!("$ python3 -m unittest: {}", tests.outcome);
-    print!("{}", session.run("git diff").await?.stdout_text());
-    Ok(sandbox.teardown().await?)
+    println!("{}", tools.call("diff", json!({})).await.text);
+    sandbox.teardown().await
 }

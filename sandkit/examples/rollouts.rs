@@ -9,7 +9,7 @@ const EPISODE: &str = "echo step >>history; wc -l <history; cat seed";
 
 async fn roll_out(pool: &Pool) -> Result<()> {
     let sandbox = pool.take().await?;
-    let episode = sandbox.exec(Command::shell(EPISODE)).await?;
+    let episode = sandbox.exec(Command::shell(EPISODE)).await?.check()?;
     let usage = sandbox.usage().await?;
     let stdout = episode.stdout_text();
     let (score, seed) = stdout.trim().split_once('\n').unwrap_or_default();
@@ -26,10 +26,11 @@ async fn main() -> Result<()> {
     let backend_name = args.next().unwrap_or_else(|| "auto".into());
     let image = args.next().unwrap_or_else(|| "host".into());
     let backend = sandkit::open(&backend_name).await?;
-    // Each restored sandbox runs this hook first, so that no two share a random seed.
+
+    // Prepare the environment once. Each restored sandbox runs this hook first, so that no two share a random seed.
     let spec = Spec::image(image).after_restore("echo $SANDKIT_SANDBOX_ID >seed");
     let base = backend.spawn(spec).await?;
-    base.exec(Command::shell("seq 2 >history")).await?;
+    base.exec(Command::shell("seq 2 >history")).await?.check()?;
     let snapshot = base.snapshot(SnapshotKind::Files).await?.id;
     base.teardown().await?;
 

@@ -17,12 +17,8 @@ async fn install(sandbox: &Sandbox, index: &str) -> Result<()> {
     // pip ignores an index in plain HTTP unless it is told to trust it.
     let host = index.strip_prefix("http://").and_then(|rest| rest.split('/').next());
     let trust_flag = host.map(|host| format!("--trusted-host={host}")).unwrap_or_default();
-    let installed = sandbox.exec(pip.arg(index).arg(trust_flag)).await?;
-    if installed.success() {
-        Ok(())
-    } else {
-        Err(installed.stderr_text().into())
-    }
+    sandbox.exec(pip.arg(index).arg(trust_flag)).await?.check()?;
+    Ok(())
 }
 
 async fn serve_and_fetch_page(sandbox: &Sandbox, preview: &Preview, greeting: &str) -> Result<()> {

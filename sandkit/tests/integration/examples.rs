@@ -47,6 +47,14 @@ fn the_best_of_eight_is_the_one_that_passes() {
     );
 }
 
+/// The output that the guide's `page` shows for its program.
+fn promised_on(page: &str) -> String {
+    let path = format!("{}/../docs/guide/{page}", env!("CARGO_MANIFEST_DIR"));
+    let text = std::fs::read_to_string(path).unwrap();
+    let (_, from_block) = text.split_once("```text\n").unwrap();
+    from_block.split_once("```").unwrap().0.to_owned()
+}
+
 fn provided(variable: &str) -> String {
     std::env::var(variable).expect("run scripts/test")
 }
@@ -68,29 +76,35 @@ fn a_projects_tests_run() {
 
 #[test]
 fn the_coding_agent_ends_with_a_patch() {
-    let printed = run("coding_agent", &["docker", &provided("SANDKIT_TEST_IMAGE")]);
-    let expected = [
-        "unittest: exited with code 1\nfound 2:",
-        "unittest: exited with code 0\ndiff --git",
-        "\n+    return sum(values) / len(values)\n",
+    let steps = [
+        "run: The command failed",
+        "run: The command succeeded",
+        "a person must review the patch first",
+        &promised_on("coding-agent.md"),
     ];
-    assert!(expected.iter().all(|part| printed.contains(part)), "{printed}");
+    let image = provided("SANDKIT_TEST_IMAGE");
+    for args in [&[][..], &["docker", &image]] {
+        let printed = run("coding_agent", args);
+        assert!(steps.iter().all(|part| printed.contains(part)), "{printed}");
+    }
 }
 
 #[test]
 fn the_sweep_tells_a_fault_from_a_wrong_answer() {
     let expected = "right: passed\nwrong: failed\nendless: timed out\nunlucky: not scored (Gone)\nleft running: 0\n";
-    assert_eq!(run("benchmark_sweep", &["bubblewrap"]), expected);
+    assert_eq!(run("benchmark_sweep", &[]), expected);
+    assert_eq!(promised_on("rust-eval.md"), expected);
 }
 
 #[test]
 fn rollouts_share_a_start_and_nothing_else() {
-    let printed = run("rollouts", &["bubblewrap"]);
+    let printed = run("rollouts", &[]);
     let seeds: BTreeSet<_> = printed
         .lines()
         .filter_map(|line| line.strip_prefix("score 3 with seed ")?.split(' ').next())
         .collect();
-    assert!(seeds.len() == 8 && printed.ends_with("left running: 0\n"), "{printed}");
+    assert_eq!(seeds.len(), 8, "{printed}");
+    assert!(printed.ends_with(&promised_on("rollouts.md")), "{printed}");
 }
 
 #[test]

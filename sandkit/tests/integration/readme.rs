@@ -7,24 +7,18 @@ use sandkit::Capability;
 const README: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../README.md");
 const MARK: &str = "<!-- sandkit/tests/integration/readme.rs writes these tables -->\n";
 
-/// What each needs, and what its conformance was run against.
-fn facts(backend: &str) -> (&'static str, &'static str) {
+/// What `backend` needs on the user's machine.
+fn needs(backend: &str) -> &'static str {
     match backend {
-        "bubblewrap" => ("`bwrap`; no daemon, no root", "0.12 and 0.8, with and without root"),
-        "docker" => ("An engine, local or remote", "Engine 20.10"),
-        "gvisor" => (
-            "`runsc`; no daemon",
-            "`runsc` 20240729 and 20221219, with and without root",
-        ),
-        "firecracker" => (
-            "KVM, `firecracker` and a kernel package",
-            "1.16.1 inside an emulated host, and not in CI",
-        ),
-        "kubernetes" => ("A kubeconfig", "1.34, on one node"),
-        "e2b" => ("An API key", "A stand-in, never the service"),
-        "daytona" | "vercel" | "modal" => ("A key or a token", "A stand-in, never the service"),
-        "virtual" => ("Nothing", "Itself, on Linux"),
-        other => panic!("say what `{other}` needs, and what it was tested against"),
+        "bubblewrap" => "`bwrap`; no daemon, no root",
+        "docker" => "An engine, local or remote",
+        "gvisor" => "`runsc`; no daemon",
+        "firecracker" => "KVM, `firecracker` and a kernel package",
+        "kubernetes" => "A kubeconfig",
+        "e2b" => "An API key",
+        "daytona" | "vercel" | "modal" => "A key or a token",
+        "virtual" => "Nothing",
+        other => panic!("say what `{other}` needs"),
     }
 }
 
@@ -43,14 +37,12 @@ fn tables() -> String {
         .names()
         .map(|name| registry.best_case(name).expect("a best case"))
         .collect();
-    let mut text = row(["Backend", "Isolation", "Needs", "Tested against"]) + "|---|---|---|---|\n";
+    let mut text = row(["Backend", "Isolation", "Needs"]) + "|---|---|---|\n";
     for backend in &backends {
-        let (needs, tested) = facts(&backend.name);
         text += &row([
             &format!("`{}`", backend.name),
             &backend.isolation.to_string(),
-            needs,
-            tested,
+            needs(&backend.name),
         ]);
     }
 

@@ -61,7 +61,7 @@ fn prints(script: &str, expected: &[&str]) {
     assert_has(&printed_under(&[], &reader(), script), expected);
 }
 
-/// In a network of its own, where the manual's hosts and ports are stand-ins.
+/// In a network of its own, where the manual's hosts and ports are mock servers.
 #[track_caller]
 fn prints_among_hosts(script: &str, expected: &[&str]) {
     let hosts = format!("{ROOT}/cli/tests/integration/manual/hosts.py");

@@ -9,9 +9,8 @@ use sandkit::{
     Backend, ByteSize, Command, ErrorKind, PoolOptions, Quota, Ready, Records, Result, Sandbox, Secret, Snapshot,
     SnapshotKind, Spec,
 };
-use sandkit_interpreter::{CellResult, Interpreter};
 
-use crate::common::{data_image, test_image};
+use crate::common::test_image;
 
 /// The examples name folders in the current one. It is in the tests' home, and goes with that.
 static READER: LazyLock<()> = LazyLock::new(|| {
@@ -32,24 +31,6 @@ async fn local() -> Result<(Backend, Sandbox)> {
 
 async fn stdout(sandbox: &Sandbox, line: &str) -> Result<String> {
     Ok(sandbox.exec(Command::shell(line)).await?.stdout_text().into_owned())
-}
-
-#[tokio::test]
-async fn the_readme() -> Result<()> {
-    LazyLock::force(&READER);
-    let backend = sandkit::open("bubblewrap").await?;
-    let sandbox = backend.spawn(Spec::image(test_image()).allow("example.com")).await?;
-    sandbox.files().upload_dir("./repo", "repo").await?;
-    let tests = sandbox.exec(Command::shell("python -m unittest").cwd("repo")).await?;
-    if !tests.success() {
-        println!("{}", tests.stderr_text());
-    }
-    let attempts = sandbox.fork(8).await?;
-    sandbox.teardown().await?;
-
-    assert!(tests.success() && tests.stderr_text().contains("Ran 1 test"));
-    assert_eq!(stdout(&attempts[7], "echo repo/*.py").await?, "repo/test_it.py\n");
-    Ok(())
 }
 
 #[tokio::test]
@@ -83,28 +64,6 @@ async fn builds_and_compose() -> Result<()> {
         Ok(())
     });
     task.await.unwrap()
-}
-
-#[tokio::test]
-async fn the_interpreter() -> Result<()> {
-    let backend = sandkit::open("bubblewrap").await?;
-
-    let sandbox = backend.spawn(Spec::image(data_image())).await?;
-    sandbox
-        .files()
-        .write("sales.csv", "month,amount\nJan,3\nFeb,5\n")
-        .await?;
-    let interpreter = Interpreter::new(&sandbox);
-    interpreter
-        .run("import pandas; sales = pandas.read_csv('sales.csv')")
-        .await?;
-    let table = interpreter.run("sales").await?.value().and_then(CellResult::table);
-    let chart = interpreter.run("sales.plot.bar(x='month');").await?;
-    let png = chart.results.iter().find_map(CellResult::png);
-
-    assert_eq!(table.unwrap().columns, ["month", "amount"]);
-    assert!(png.unwrap().starts_with(b"\x89PNG"));
-    Ok(())
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Every command and example in the README and under `docs` works as it is printed.
 //!
-//! No registry is reached, so the test image stands in for `python:3.12`.
+//! No registry is reached, so the test image takes the place of `python:3.12`.
 
 mod cli;
 mod commands;
@@ -9,6 +9,7 @@ mod fake;
 mod guide;
 mod history;
 mod library;
+mod manifests;
 mod reference;
 mod sessions;
 mod settings;
@@ -94,7 +95,20 @@ fn blocks() -> Vec<Block> {
     pages().into_iter().flat_map(of).collect()
 }
 
-/// The one block that starts so.
+/// The texts of the blocks in `language` on `page`, in order.
+fn blocks_of(page: &str, language: &str) -> Vec<String> {
+    let wanted = |block: &Block| block.page == page && block.language == language;
+    blocks().into_iter().filter(wanted).map(|block| block.text).collect()
+}
+
+/// The paths of the Rust files in `folder`, from the root of the checkout.
+fn rust_files(folder: &str) -> Vec<String> {
+    let entries = Path::new(ROOT).join(folder).read_dir().unwrap();
+    let paths = entries.map(|entry| format!("{folder}/{}", entry.unwrap().file_name().display()));
+    paths.filter(|path| path.ends_with(".rs")).collect()
+}
+
+/// The one block that starts with `opening`.
 fn block(opening: &str) -> String {
     let found: Vec<_> = blocks()
         .into_iter()
@@ -108,17 +122,19 @@ fn block(opening: &str) -> String {
 fn essence(rust: &str) -> String {
     let code: String = rust.lines().map(|line| line.split(" // ").next().unwrap()).collect();
     code.replace(r#""python:3.12""#, "test_image()")
-        .replace(r#""data-analysis""#, "data_image()")
         .replace([' ', ','], "")
 }
 
 /// A test has an example as its own code, and names any other block by its opening.
 #[test]
 fn no_block_is_without_a_test() {
-    let files = Path::new(ROOT).join("cli/tests/integration/manual").read_dir().unwrap();
-    let sources: String = files
-        .map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap())
-        .collect();
+    let folders = [
+        "cli/tests/integration/manual",
+        "cli/tests/integration/manual/guide",
+        "sandkit/examples",
+    ];
+    let files = folders.into_iter().flat_map(rust_files);
+    let sources: String = files.map(|file| read(&file)).collect();
     let rust = essence(&(read("testing/own-backend/tests/own_backend.rs") + &sources));
     let quoted = sources
         .split("block(")
@@ -126,8 +142,11 @@ fn no_block_is_without_a_test() {
         .map(|rest| serde_json::Deserializer::from_str(rest).into_iter::<String>());
     let openings: Vec<_> = quoted.filter_map(|mut literals| literals.next()?.ok()).collect();
     let is_tested = |block: &Block| match &*block.language {
+        // The module `guide` puts the tutorial's steps together, and runs the result.
+        "rust" if block.page == guide::TUTORIAL => true,
         "rust" => rust.contains(&essence(&block.text)),
         "text" => true,
+        "toml" if manifests::is_dependency_table(block) => true,
         // bindings/python/tests/test_manual.py runs every one of these.
         "python" if PYTHON_PAGES.contains(&&*block.page) => true,
         _ => openings
@@ -142,6 +161,23 @@ fn no_block_is_without_a_test() {
         .map(|block| (block.page, block.text))
         .collect();
     assert_eq!(untested, []);
+}
+
+#[test]
+fn the_readme_links_to_every_page() {
+    let readme = read("README.md");
+    let mut missing = pages();
+    missing.retain(|page| page != "README.md" && !readme.contains(&format!("]({page})")));
+    assert_eq!(missing, [""; 0]);
+}
+
+#[test]
+fn the_index_of_examples_has_every_example() {
+    let index = read("docs/guide/examples.md");
+    let mut missing = rust_files("sandkit/examples");
+    assert!(!missing.is_empty());
+    missing.retain(|example| !index.contains(&format!("](../../{example})")));
+    assert_eq!(missing, [""; 0]);
 }
 
 #[test]
