@@ -1,6 +1,6 @@
 //! Sessions: shells that keep their folder, variables and functions from one line to the next.
 
-use sandkit_core::{Command, ErrorKind, Outcome, Shell};
+use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Shell, SnapshotKind};
 
 use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
 use crate::context::{Checked, Context};
@@ -13,6 +13,8 @@ checks! {
     it_survives_a_timeout,
     a_deleted_folder_stops_the_line,
     a_closed_one_says_so,
+    a_named_one_is_reopened_listed_and_streamed,
+    a_named_one_is_in_a_snapshot [FilesSnapshot],
 }
 
 /// The shells to test: the default one, and bash where there are native programs.
@@ -159,7 +161,42 @@ async fn a_closed_one_says_so(cx: Context) -> Checked {
     )?;
     session.close().await?;
     session.close().await?;
-    let with_little_output = Command::shell("true").output_cap(sandkit_core::ByteSize::bytes(8));
+    let with_little_output = Command::shell("true").output_cap(ByteSize::bytes(8));
     expect_error(session.exec(with_little_output).await, ErrorKind::NotFound)?;
     expect_error(session.run("true").await, ErrorKind::NotFound).map(drop)
+}
+
+async fn a_named_one_is_reopened_listed_and_streamed(cx: Context) -> Checked {
+    let sandbox = cx.spawn_default().await?;
+    let shell = Shell::new(["/bin/sh", "-u", "-c"]);
+    let open = || sandbox.named_session_with("build", shell.clone());
+    let (first, second) = tokio::try_join!(open(), open())?;
+    let (_, events) = first.stream(Command::shell("cd /tmp; kept=1; echo streamed")).await?;
+    ensure_eq(
+        expect_success(events.into_output(ByteSize::kib(1)).await?)?,
+        "streamed\n",
+    )?;
+
+    let reopened = sandbox.named_session("build").await?;
+    ensure_eq(reopened.shell(), &shell)?;
+    ensure_eq(expect_success(reopened.run("echo $kept $PWD").await?)?, "1 /tmp\n")?;
+    let in_another_shell = sandbox.named_session_with("build", Shell::default()).await;
+    expect_error(in_another_shell, ErrorKind::AlreadyExists)?;
+    ensure_eq(sandbox.sessions().await?, ["build"])?;
+
+    second.close().await?;
+    first.close().await?;
+    ensure_eq(sandbox.sessions().await?, [""; 0])?;
+    let (_, events) = first.stream(Command::shell("true")).await?;
+    expect_error(events.into_output(ByteSize::kib(1)).await, ErrorKind::NotFound).map(drop)
+}
+
+async fn a_named_one_is_in_a_snapshot(cx: Context) -> Checked {
+    let sandbox = cx.spawn_default().await?;
+    let session = sandbox.named_session("build").await?;
+    expect_success(session.run("kept=before").await?)?;
+    let snapshot = cx.snapshot(&sandbox, SnapshotKind::Files).await?;
+    expect_success(session.run("kept=after").await?)?;
+    let copy = cx.restore(&snapshot).await?.named_session("build").await?;
+    ensure_eq(expect_success(copy.run("echo $kept").await?)?, "before\n")
 }
