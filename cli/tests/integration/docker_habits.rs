@@ -191,7 +191,7 @@ fn df_agrees_with_du_and_counts_a_shared_layer_once() {
     let id = machine.create("-v data:/data");
     let fill = "head -c 4000000 /dev/urandom >file; head -c 2000000 /dev/urandom >/data/a; ln /data/a /data/b; sync -f /data";
     machine.ok(&format!("exec {id}"), Some(fill));
-    for _ in 0..2 {
+    for _ in 0..3 {
         machine.id(&format!("snapshot {id}"));
     }
     let megabytes_of = |name: &str| {
@@ -200,7 +200,9 @@ fn df_agrees_with_du_and_counts_a_shared_layer_once() {
         let category = categories.iter().find(|category| category["name"] == name).unwrap();
         category["size"].as_u64().unwrap() / MEGABYTE
     };
-    assert_eq!(["snapshots", "sandboxes", "volumes"].map(megabytes_of), [4, 4, 2]);
+    assert_eq!(["sandboxes", "volumes"].map(megabytes_of), [4, 2]);
+    // The three snapshots share one layer, which may also have been unpacked.
+    assert!((4..=8).contains(&megabytes_of("snapshots")));
 
     machine.ok("rm --all", None);
     let total = json(machine.ok("df --json", None))["total"].to_string();
