@@ -49,21 +49,13 @@ fn output_of(program: fn(), test: &str, machine: &Machine, variables: &[(&str, &
         .unwrap();
     assert!(output.status.success(), "{output:?}");
     let printed = String::from_utf8(output.stdout).unwrap();
-    printed
-        .split_once(OUTPUT_STARTS)
-        .unwrap()
-        .1
-        .trim_end()
-        .to_owned()
+    printed.split_once(OUTPUT_STARTS).unwrap().1.trim_end().to_owned()
 }
 
 /// The source file at `path`, without the comment at its top.
 fn source(path: &str) -> String {
     let text = read(path);
-    let lines: Vec<_> = text
-        .lines()
-        .skip_while(|line| line.starts_with("//!"))
-        .collect();
+    let lines: Vec<_> = text.lines().skip_while(|line| line.starts_with("//!")).collect();
     lines.join("\n").trim().to_owned()
 }
 
@@ -76,14 +68,8 @@ fn each_page_prints_its_programs_unchanged() {
     let example = |name| source(&format!("sandkit/examples/{name}.rs"));
     for (page, programs) in [
         ("README.md", vec![guide_program("readme")]),
-        (
-            "docs/guide/changing-vendor.md",
-            vec![guide_program("vendor")],
-        ),
-        (
-            DATA_ANALYSIS,
-            vec![guide_program("statistics"), guide_program("chart")],
-        ),
+        ("docs/guide/changing-vendor.md", vec![guide_program("vendor")]),
+        (DATA_ANALYSIS, vec![guide_program("statistics"), guide_program("chart")]),
         // sandkit/tests/integration/examples.rs runs these three.
         ("docs/guide/coding-agent.md", vec![example("coding_agent")]),
         ("docs/guide/rollouts.md", vec![example("rollouts")]),
@@ -95,10 +81,7 @@ fn each_page_prints_its_programs_unchanged() {
 
 #[test]
 fn the_readme() {
-    assert_eq!(
-        output_of(readme::run, "the_readme", &Machine::new(), &[]),
-        "42"
-    );
+    assert_eq!(output_of(readme::run, "the_readme", &Machine::new(), &[]), "42");
 }
 
 pub(super) const TUTORIAL: &str = "docs/guide/tutorial.md";
@@ -110,10 +93,7 @@ fn the_tutorials_steps_add_up_to_its_program() {
     let last_step = "sandbox.teardown().await?;";
     let assembled = first.replace(last_step, &format!("{}\n\n{last_step}", steps.join("\n\n")));
     let unindented = |text: &str| text.lines().map(str::trim).collect::<Vec<_>>().join("\n");
-    assert_eq!(
-        unindented(&assembled),
-        unindented(&guide_program("tutorial"))
-    );
+    assert_eq!(unindented(&assembled), unindented(&guide_program("tutorial")));
 }
 
 #[test]
@@ -138,12 +118,7 @@ const DATA_ANALYSIS: &str = "docs/guide/data-analysis.md";
 
 #[test]
 fn analysis_with_plain_python() {
-    let printed = output_of(
-        statistics::run,
-        "analysis_with_plain_python",
-        &Machine::new(),
-        &[],
-    );
+    let printed = output_of(statistics::run, "analysis_with_plain_python", &Machine::new(), &[]);
     assert_eq!(printed, blocks_of(DATA_ANALYSIS, "text")[0]);
 }
 
@@ -164,8 +139,5 @@ fn analysis_with_pandas() {
 #[test]
 fn changing_vendor() {
     let printed = output_of(vendor::run, "changing_vendor", &Machine::new(), &[]);
-    assert_eq!(
-        [printed],
-        *blocks_of("docs/guide/changing-vendor.md", "text")
-    );
+    assert_eq!([printed], *blocks_of("docs/guide/changing-vendor.md", "text"));
 }
