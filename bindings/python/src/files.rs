@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use futures_util::stream;
 use pyo3::prelude::*;
-use sandkit::{Bytes, Result};
+use sandkit::{Bytes, Result, Upload};
 use tokio::sync::mpsc;
 
 use crate::arguments::{Data, Word};
@@ -103,8 +103,21 @@ impl Files {
         self.0.call(|files| async move { files.upload_file(host, guest).await })
     }
 
-    fn upload_dir(&self, host: PathBuf, guest: Word) -> Result<Call, Raised> {
-        self.0.call(|files| async move { files.upload_dir(host, guest).await })
+    fn upload_dir(
+        &self,
+        host: PathBuf,
+        guest: Word,
+        exclude: Vec<String>,
+        exclude_from: Option<PathBuf>,
+        gitignore: bool,
+    ) -> Result<Call, Raised> {
+        let mut rules = exclude_from.into_iter().fold(Upload::new(), Upload::exclude_from);
+        rules = exclude.into_iter().fold(rules, Upload::exclude);
+        if gitignore {
+            rules = rules.gitignore();
+        }
+        self.0
+            .call(|files| async move { files.upload_dir_with(host, guest, rules).await })
     }
 
     fn download_file(&self, guest: Word, host: PathBuf) -> Result<Call, Raised> {

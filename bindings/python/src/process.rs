@@ -66,6 +66,11 @@ impl Process {
     }
 }
 
+/// Wraps what a sandbox's or a session's `stream` returns.
+pub(crate) fn streamed((process, events): (sandkit::Process, sandkit::Events)) -> Result<(Process, Stream)> {
+    Ok((Process::new(process)?, Stream::new(events)?))
+}
+
 #[pymethods]
 impl Process {
     fn output(&self, offset: Option<u64>) -> Result<Stream, Raised> {
@@ -131,6 +136,11 @@ impl Session {
 
     fn exec(&self, command: CommandArgument) -> Result<Call, Raised> {
         self.0.call(|session| async move { session.exec(command.0).await })
+    }
+
+    fn stream(&self, command: CommandArgument) -> Result<Call, Raised> {
+        self.0
+            .call(|session| async move { streamed(session.stream(command.0).await?) })
     }
 
     fn close(&self) -> Result<Call, Raised> {

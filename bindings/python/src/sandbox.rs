@@ -14,10 +14,9 @@ use crate::cleanup::Cleanup;
 use crate::files::Files;
 use crate::interpreter::Interpreter;
 use crate::ports::{self, Forward, Preview};
-use crate::process::{Process, Session};
+use crate::process::{Process, Session, streamed};
 use crate::runtime::Local;
 use crate::settings::{SecretSettings, network_of, parse, parse_fork_spec, parse_migration_spec};
-use crate::stream::Stream;
 use crate::values::{Converted, Raised, ToPython};
 
 #[pyclass(frozen, module = "sandkit._native")]
@@ -133,10 +132,8 @@ impl Sandbox {
     }
 
     fn stream(&self, command: CommandArgument) -> Result<Call, Raised> {
-        self.handle.call(|sandbox| async move {
-            let (process, events) = sandbox.stream(command.0).await?;
-            Ok((Process::new(process)?, Stream::new(events)?))
-        })
+        self.handle
+            .call(|sandbox| async move { streamed(sandbox.stream(command.0).await?) })
     }
 
     fn start(&self, command: CommandArgument) -> Result<Call, Raised> {
@@ -154,13 +151,19 @@ impl Sandbox {
         Ok(Process::new(self.handle.get()?.process(id))?)
     }
 
-    fn session(&self, shell: Option<Vec<String>>) -> Result<Call, Raised> {
+    fn session(&self, name: Option<String>, shell: Option<Vec<String>>) -> Result<Call, Raised> {
         self.handle.call(|sandbox| async move {
-            Session::new(match shell {
-                Some(argv) => sandbox.session_with(Shell::new(argv)).await?,
-                None => sandbox.session().await?,
+            Session::new(match (name, shell.map(Shell::new)) {
+                (Some(name), Some(shell)) => sandbox.named_session_with(&name, shell).await?,
+                (Some(name), None) => sandbox.named_session(&name).await?,
+                (None, Some(shell)) => sandbox.session_with(shell).await?,
+                (None, None) => sandbox.session().await?,
             })
         })
+    }
+
+    fn sessions(&self) -> Result<Call, Raised> {
+        self.handle.call(|sandbox| async move { sandbox.sessions().await })
     }
 
     fn files(&self, user: Option<String>) -> Result<Files, Raised> {

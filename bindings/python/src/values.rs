@@ -236,6 +236,7 @@ convert! { |value, py|
         bytes: value.bytes,
         skipped: value.skipped,
         orphaned_git_files: value.orphaned_git_files,
+        ignored: value.ignored,
     }),
     Caveat => record!(py, Caveat {
         name: value.name().to_owned(),

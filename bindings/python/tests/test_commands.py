@@ -122,3 +122,23 @@ async def test_a_cancelled_wait_for_a_background_process_loses_nothing():
 @pytest.mark.anyio
 async def test_a_blocking_call_works_inside_an_event_loop(sandbox):
     assert sandbox.exec("echo as in a notebook").stdout == b"as in a notebook\n"
+
+
+def test_check_raises_for_a_failed_command(sandbox):
+    assert sandbox.exec("echo fine").check().stdout_text == "fine\n"
+    failed = sandbox.exec(r"echo out; printf 'one\n\033[2Jtwo\n' >&2; exit 3")
+    with pytest.raises(sandkit.Error) as raised:
+        failed.check()
+    assert str(raised.value) == "the command exited with code 3. Its stderr ends:\n    one\n    \\x1b[2Jtwo"
+    assert (raised.value.kind, raised.value.output) == ("command_failed", failed)
+
+
+def test_a_named_session_is_opened_again_and_streams(backend, sandbox):
+    with sandbox.session("build") as session:
+        session.exec("cd /tmp; step=1")
+    again = backend.connect(sandbox.id).session("build")
+    assert (again.name, sandbox.sessions()) == ("build", ["build"])
+    with again.stream("echo $step $PWD") as events:
+        assert b"".join(event.data for event in events if isinstance(event, sandkit.Stdout)) == b"1 /tmp\n"
+    again.close()
+    assert sandbox.sessions() == []

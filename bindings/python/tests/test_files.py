@@ -76,3 +76,16 @@ def test_a_watch_reports_changes(sandbox):
     with sandbox.files.watch(".") as changes:
         sandbox.exec("mkdir made")
         assert next(changes) == sandkit.WatchEvent(kind="created", path="/workspace/made")
+
+
+def test_an_upload_obeys_ignore_rules(sandbox, tmp_path):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    for name in ("kept.tmp", "a.tmp", "a.log", "a.bak"):
+        (folder / name).touch()
+    (folder / ".gitignore").write_text("*.log\n")
+    (tmp_path / "rules").write_text("*.tmp\n")
+    rules = {"exclude": ["*.bak", "!kept.tmp"], "exclude_from": tmp_path / "rules", "gitignore": True}
+    assert sandbox.files.upload_dir(folder, "all", **rules).ignored == 3
+    assert [entry.path for entry in sandbox.files.list("all")] == [".gitignore", "kept.tmp"]
+    assert sandbox.files.upload_dir(folder, "one", exclude="*.tmp").ignored == 2

@@ -94,9 +94,18 @@ class CommandStream(Stream[Event]):
 
 
 class Session(ResourceMirror[aio.Session]):
-    """A shell that keeps its folder, variables and options from one call to the next."""
+    """A shell that keeps its folder, variables and options from one call to the next.
+
+    A `with` block closes a session that has no name. A named session lasts until `close`.
+    """
+
+    @property
+    def name(self) -> str | None:
+        """The name by which `Sandbox.session` opens the session again, if it has one."""
+        return self._aio.name
 
     exec = blocking(aio.Session.exec)
+    stream = blocking(aio.Session.stream, CommandStream)
     close = blocking(aio.Session.close)
 
 
@@ -164,6 +173,7 @@ class Sandbox(ResourceMirror[aio.Sandbox]):
     process = forwarded(aio.Sandbox.process, Process)
     entrypoint = forwarded(aio.Sandbox.entrypoint, Process)
     session = blocking(aio.Sandbox.session, Session)
+    sessions = blocking(aio.Sandbox.sessions)
     run_code = blocking(aio.Sandbox.run_code)
     default_context = blocking(aio.Sandbox.default_context, Context)
     create_context = blocking(aio.Sandbox.create_context, Context)

@@ -2,7 +2,10 @@
 
 import errno
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._results import Output
 
 
 class Error(Exception):
@@ -15,6 +18,7 @@ class Error(Exception):
         backend: The backend's name, if the call reached one.
         end_cause: For the kind `gone`, why the sandbox ended, such as `expired`, if that is known.
         is_retry_safe: Whether the call is known to have had no effect.
+        output: For the kind `command_failed`, the result on which `check` was called.
     """
 
     __module__ = "sandkit"
@@ -25,6 +29,7 @@ class Error(Exception):
     backend: str | None = None
     end_cause: str | None = None
     is_retry_safe: bool = False
+    output: "Output | None" = None
 
     def __str__(self) -> str:
         # OSError would print only its errno and file name.

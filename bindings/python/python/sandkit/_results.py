@@ -2,7 +2,11 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
+
+from ._errors import make_error
+
+_MAX_QUOTED_BYTES = 4096
 
 Outcome: TypeAlias = Literal["exited", "signalled", "timed_out", "out_of_memory", "not_started"]
 
@@ -45,6 +49,36 @@ class Output(Exit):
     def stderr_text(self) -> str:
         """`stderr` as UTF-8, with U+FFFD for each invalid sequence."""
         return self.stderr.decode(errors="replace")
+
+    def check(self) -> Self:
+        """Returns this result if the command exited with code 0.
+
+        Otherwise raises a `sandkit.Error` of the kind `command_failed`, whose `output` is this result. The message
+        quotes the last 4 KiB of stderr, or of stdout if stderr is blank, with control characters escaped.
+        """
+        if self.success:
+            return self
+        endings = {
+            "exited": f"exited with code {self.code}",
+            "signalled": f"was ended by signal {self.signal}",
+            "timed_out": "timed out",
+            "out_of_memory": "ran out of memory",
+            "not_started": f"did not start ({self.not_started})",
+        }
+        message = f"the command {endings[self.outcome]}"
+        name, stream = ("stderr", self.stderr) if self.stderr.strip() else ("stdout", self.stdout)
+        if tail := stream.rstrip()[-_MAX_QUOTED_BYTES:]:
+            message += f". Its {name} ends:{_quoted(tail)}"
+        error = make_error("command_failed", message)
+        error.output = self
+        raise error
+
+
+def _quoted(output: bytes) -> str:
+    """Each line of `output` on an indented line, in a form that cannot drive a terminal."""
+    lines = (line.decode(errors="replace") for line in output.splitlines())
+    escaped = ("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
+    return "".join(f"\n    {line}" for line in escaped)
 
 
 @dataclass(frozen=True)
@@ -149,6 +183,8 @@ class Transfer:
     """Sockets, named pipes and devices, which cannot be copied."""
     orphaned_git_files: list[str]
     """The `.git` files of worktrees and submodules whose repository was left behind."""
+    ignored: int = 0
+    """How many paths an upload's rules left out. An ignored folder counts as one."""
 
 
 @dataclass(frozen=True, kw_only=True)

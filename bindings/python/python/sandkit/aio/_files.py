@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Sequence
 
 from .. import _native
 from .._options import Data, GuestPath, HostPath
@@ -99,9 +99,23 @@ class Files:
         """Copies a file of any size into the sandbox."""
         await finish(self._native.upload_file(host, guest))
 
-    async def upload_dir(self, host: HostPath, guest: GuestPath) -> Transfer:
-        """Merges a folder of this machine into the folder `guest`, with its modes, times and links."""
-        return await finish(self._native.upload_dir(host, guest))
+    async def upload_dir(
+        self,
+        host: HostPath,
+        guest: GuestPath,
+        *,
+        exclude: str | Sequence[str] = (),
+        exclude_from: HostPath | None = None,
+        gitignore: bool = False,
+    ) -> Transfer:
+        """Merges a folder of this machine into the folder `guest`, with its modes, times and links.
+
+        `exclude` has patterns in the syntax of `.gitignore`, and `exclude_from` is a file of such patterns.
+        `gitignore` obeys the folder's own `.gitignore` files. Where they disagree, the one named first here decides.
+        `.git` is copied unless it is excluded.
+        """
+        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+        return await finish(self._native.upload_dir(host, guest, patterns, exclude_from, gitignore))
 
     async def download_file(self, guest: GuestPath, host: HostPath) -> None:
         """Copies a file of any size out of the sandbox."""

@@ -8,7 +8,7 @@ from .. import _native, _options
 from .._options import Command, CommandOptions, Data, Duration
 from .._results import Event, Exit, Output
 from .._waiting import finish
-from ._handles import Resource, Stream
+from ._handles import Resource, Stream, opening
 
 
 class Process:
@@ -104,20 +104,35 @@ class CommandStream(Stream[Event]):
 
 
 class Session(Resource):
-    """A shell that keeps its folder, variables and options from one call to the next."""
+    """A shell that keeps its folder, variables and options from one call to the next.
 
-    def __init__(self, native: _native.Session, owner: object) -> None:
+    A `with` block closes a session that has no name. A named session lasts until `close`.
+    """
+
+    def __init__(self, native: _native.Session, owner: object, name: str | None = None) -> None:
         self._native = native
         self._owner = owner
+        self._name = name
+
+    @property
+    def name(self) -> str | None:
+        """The name by which `Sandbox.session` opens the session again, if it has one."""
+        return self._name
 
     async def exec(self, command: Command, **options: Unpack[CommandOptions]) -> Output:
         """Runs a command in the session, as `Sandbox.exec` does."""
         return await finish(self._native.exec(_options.command(command, options)))
+
+    @opening
+    async def stream(self, command: Command, **options: Unpack[CommandOptions]) -> CommandStream:
+        """Runs a command in the session, as `Sandbox.stream` does."""
+        process, events = await finish(self._native.stream(_options.command(command, options)))
+        return CommandStream(process, events, self._owner)
 
     async def close(self) -> None:
         """Deletes the session's state."""
         await finish(self._native.close())
 
     async def _leave(self) -> None:
-        if self._native.is_owner():
+        if self._name is None and self._native.is_owner():
             await self.close()

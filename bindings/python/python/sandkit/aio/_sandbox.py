@@ -128,9 +128,16 @@ class Sandbox(Resource):
         return Process(self._native.process(None), self._owner)
 
     @opening
-    async def session(self, *, shell: Sequence[str] | None = None) -> Session:
-        """Opens a shell that keeps its state between calls. `shell` is as in `["bash", "-c"]`."""
-        return Session(await finish(self._native.session(shell)), self._owner)
+    async def session(self, name: str | None = None, *, shell: Sequence[str] | None = None) -> Session:
+        """Opens a shell that keeps its state between calls. `shell` is as in `["bash", "-c"]`.
+
+        With a `name`, any client opens the same session, which is created if it is missing.
+        """
+        return Session(await finish(self._native.session(name, shell)), self._owner, name)
+
+    async def sessions(self) -> list[str]:
+        """The names of the sandbox's named sessions."""
+        return await finish(self._native.sessions())
 
     @cached_property
     def _interpreter(self) -> _native.Interpreter:
