@@ -29,12 +29,17 @@ pub(crate) enum Fault {
     KilledSandbox,
     /// A second client process is killed while it takes, merges, deletes or collects snapshots.
     KilledSnapshotClient,
+    /// A persistent sandbox crashes or has its stop cancelled, and then has a start cancelled.
+    InterruptedStop,
+    /// A group's member is killed or torn down and then replaced, and the group's teardown is cancelled.
+    ReplacedMember,
+    CancelledBuild,
     FullDisk,
 }
 
 impl Fault {
     /// Every fault but `FullDisk`, which affects all running sandboxes at once and so has its own phase in each round.
-    pub(crate) const INDEPENDENT: [Self; 8] = [
+    pub(crate) const INDEPENDENT: [Self; 11] = [
         Self::None,
         Self::Dropped,
         Self::CancelledSpawn,
@@ -43,6 +48,9 @@ impl Fault {
         Self::KilledClient,
         Self::KilledSandbox,
         Self::KilledSnapshotClient,
+        Self::InterruptedStop,
+        Self::ReplacedMember,
+        Self::CancelledBuild,
     ];
 }
 
@@ -115,6 +123,9 @@ impl Soak {
             Fault::KilledClient => self.kill_client(random).await,
             Fault::KilledSandbox => self.kill_sandbox(random).await,
             Fault::KilledSnapshotClient => self.kill_snapshot_client(random).await,
+            Fault::InterruptedStop => self.interrupt_stops(random).await,
+            Fault::ReplacedMember => self.replace_group_member(random).await,
+            Fault::CancelledBuild => self.cancel_build(random).await,
             Fault::FullDisk => self.run_on_full_disk(random).await,
         }
     }
@@ -244,14 +255,14 @@ impl Soak {
     }
 }
 
-fn random_bytes(random: &mut Rng, max_length: usize) -> Vec<u8> {
+pub(crate) fn random_bytes(random: &mut Rng, max_length: usize) -> Vec<u8> {
     let mut bytes = vec![0; random.usize(..max_length)];
     random.fill(&mut bytes);
     bytes
 }
 
 /// Writes a file with a file call, reads it back with a command, and leaves a process running.
-async fn exercise(sandbox: &Sandbox, random: &mut Rng) -> Result {
+pub(crate) async fn exercise(sandbox: &Sandbox, random: &mut Rng) -> Result {
     let content = random_bytes(random, 256 << 10);
     let code = random.i32(0..100);
     sandbox.files().write("data", &content).await?;

@@ -1,14 +1,17 @@
 //! The soak test: runs many sandbox lifecycles with random faults, and then looks for leaks.
 //!
 //! `scripts/soak` runs it as `soak BACKEND LIFECYCLES SEED`, with `SANDKIT_HOME` on a small disk of its own.
-//! `lifecycles` and `store_faults` have the faults, `host` injects those that come from outside sandkit, and
+//! `lifecycles` and the `_faults` modules have the faults, `host` injects those that come from outside sandkit, and
 //! `leaks` finds what was left.
 
 #![forbid(unsafe_code)]
 
+mod build_faults;
+mod group_faults;
 mod host;
 mod leaks;
 mod lifecycles;
+mod stop_faults;
 mod store_faults;
 
 use std::collections::BTreeMap;
