@@ -174,7 +174,7 @@ pub use record::Records;
 pub use registry::Registry;
 pub use sandbox::Sandbox;
 pub use secret::Secret;
-pub use session::*;
+pub use session::Session;
 pub use shell::Shell;
 pub use snapshot::{Snapshot, SnapshotId, SnapshotInfo, SnapshotKind};
 pub use spec::{Limits, Mount, Spec, Tmpfs};

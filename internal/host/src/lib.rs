@@ -13,7 +13,7 @@
 //! | `container_keeper` | The keeper of a Docker container that is detached or in a group |
 //! | `caveats`, `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
 //!
-//! The glossary in `docs/internals/architecture.md` defines agent, keeper, owner and the other terms.
+//! The glossary in `docs/reference/glossary.md` defines agent, keeper, owner and the other terms.
 //!
 //! This crate is internal to sandkit: any release may change it.
 
