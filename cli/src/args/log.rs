@@ -32,7 +32,7 @@ pub(crate) struct LogArgs {
     #[command(flatten)]
     pub(crate) format: Format,
     /// With --json, list an object for each record, and not only its id
-    #[arg(long, conflicts_with_all = ["ids", "rm"])]
+    #[arg(long, requires = "json", conflicts_with_all = ["ids", "rm"])]
     pub(crate) long: bool,
     /// List only the ids
     #[arg(short, long, conflicts_with_all = ["ids", "rm", "json", "long"])]

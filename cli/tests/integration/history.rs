@@ -74,6 +74,7 @@ fn the_list_has_each_outcome_and_filters_by_each_column() {
     for (words, cause) in [
         ("log --since soon", "not a time"),
         ("log --since 1h --until 2h", "later than"),
+        ("log --long", "--json"),
         ("log --outcome fine", "timed_out"),
         ("log --backend dokker", "docker"),
         ("log good --since 1h", "cannot be used with"),
@@ -94,7 +95,7 @@ fn the_list_has_each_outcome_and_filters_by_each_column() {
 fn a_sandbox_that_no_client_ends_is_lost_or_expired_and_keeps_its_changes() {
     let machine = Machine::new();
     for backend in ["bubblewrap", "virtual"] {
-        let words = format!("run --backend {backend} --name {backend}-orphan");
+        let words = format!("run --backend {backend} --name orphan-{backend}");
         let mut owner = machine.command(&words, Some("echo up; sleep 600")).spawn().unwrap();
         let mut stdout = BufReader::new(owner.stdout.take().unwrap());
         stdout.read_line(&mut String::new()).unwrap();
@@ -104,9 +105,10 @@ fn a_sandbox_that_no_client_ends_is_lost_or_expired_and_keeps_its_changes() {
         assert!(!owner.wait().unwrap().success());
         assert_eq!(listed(&machine, &filter, "outcome"), ["lost"]);
     }
-    let page = machine.ok("log bubblewrap-orphan --html -", None);
+    let page = machine.ok("log orphan-bubblewrap --html -", None);
     assert!(page.contains("What the commands changed is missing from this list"));
 
+    let brief = machine.id("create --lifetime 2s");
     let id = run_recording(
         &machine,
         "changes",
@@ -120,15 +122,8 @@ fn a_sandbox_that_no_client_ends_is_lost_or_expired_and_keeps_its_changes() {
             .ok(&format!("log {id} --html -"), None)
             .contains("when this page was made")
     );
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let backend = sandkit::open(&format!("bubblewrap?home={}", machine.home.display())).await;
-        let sandbox = backend.unwrap().connect(&id.parse().unwrap()).await.unwrap();
-        sandbox
-            .extend_lifetime(std::time::Duration::from_secs(1))
-            .await
-            .unwrap();
-    });
-    wait_until("the lifetime's end", || machine.id("log -q --outcome expired") == id);
+    run_recording(&machine, "off", &format!("rm {id}"), None);
+    assert_eq!(machine.id("log -q --outcome succeeded"), id);
     let record = machine.ok(&format!("log {id}"), None);
     let changes = record.lines().filter(|line| line.contains("guest diff"));
     let mut changes: Vec<_> = changes.map(|line| line.split_once("] ").unwrap().1).collect();
@@ -143,6 +138,7 @@ fn a_sandbox_that_no_client_ends_is_lost_or_expired_and_keeps_its_changes() {
     );
     let page = machine.ok(&format!("log {id} --html -"), None);
     assert!(page.contains("<code>/workspace/kept</code>") && page.contains("Any later change is missing"));
+    wait_until("the lifetime's end", || machine.id("log -q --outcome expired") == brief);
 }
 
 #[test]

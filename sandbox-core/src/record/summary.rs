@@ -49,7 +49,9 @@ impl RecordSummary {
     /// Summarises the record at `path`, or returns `None` if there is no such file. Blocks.
     pub(super) fn read(id: SandboxId, path: &Path) -> Option<Self> {
         let metadata = path.symlink_metadata().ok()?;
+        // A file's time can be set to anything, and only a time from 1970 until now is sure to be printable.
         let modified = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+        let modified = modified.min(SystemTime::now()).max(SystemTime::UNIX_EPOCH);
         let mut summary = Self {
             id,
             name: None,

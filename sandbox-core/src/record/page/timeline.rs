@@ -164,7 +164,14 @@ fn results_by_command(entries: &[Entry]) -> Vec<Vec<&Activity>> {
 }
 
 fn command_row(command: &Activity, results: &[&Activity], sandbox_outcome: RecordOutcome) -> Option<Row> {
-    let Activity::Command { argv, line, error, .. } = command else {
+    let Activity::Command {
+        argv,
+        line,
+        error,
+        background,
+        ..
+    } = command
+    else {
         return None;
     };
     let mut details = context_of(command);
@@ -208,6 +215,10 @@ fn command_row(command: &Activity, results: &[&Activity], sandbox_outcome: Recor
             Activity::Changed { kind, path, .. } => paths.push((kind_name(*kind), path.as_str())),
             _ => {}
         }
+    }
+    // It is usual for a background command to run until it is killed.
+    if *background && tone == Tone::Warning {
+        tone = Tone::Plain;
     }
     let line = line.clone().unwrap_or_else(|| joined_argv(argv));
     let body = format!(
@@ -327,7 +338,9 @@ fn other_row(activity: &Activity) -> Option<Row> {
             body.extend(to.as_ref().map(|to| format!(" to {}", code(to))));
             body.extend(user.as_ref().map(|user| detail(&format!("as {user}"))));
             body.extend(error.as_deref().map(detail));
-            (Kind::File, tone_of(error), call.as_str(), body)
+            // A `stat` that fails only says that a path does not exist.
+            let tone = if call == "stat" { Tone::Plain } else { tone_of(error) };
+            (Kind::File, tone, call.as_str(), body)
         }
         Activity::Lifecycle { error, .. } => (Kind::Other, tone_of(error), word, text(description.trim())),
         Activity::Missing { .. } => (Kind::Other, Tone::Warning, word, text(&description)),
