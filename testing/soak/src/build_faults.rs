@@ -10,17 +10,22 @@ use tokio::time::timeout;
 use crate::Result;
 use crate::lifecycles::Soak;
 
-const STEPS: &str = "COPY input /input\nRUN cat /input /input >/output\nRUN rm /input\n";
+/// Each image stores a copy of its base, so the base is only a static BusyBox.
+const DOCKERFILE: &str = "FROM scratch
+COPY busybox /bin/sh
+COPY input /input
+RUN cat /input /input >/output
+RUN rm /input
+";
 
 impl Soak {
     pub(crate) async fn cancel_build(&self, random: &mut Rng) -> Result {
         let token = format!("soak-{:x}", random.u64(..));
         let context = tempfile::tempdir()?;
-        fs::write(context.path().join("Dockerfile"), format!("FROM base\n{STEPS}"))?;
+        fs::write(context.path().join("Dockerfile"), DOCKERFILE)?;
+        fs::copy("/bin/busybox", context.path().join("busybox"))?;
         fs::write(context.path().join("input"), &token)?;
-        let build = Build::new(context.path())
-            .replace_image("base", std::env::var("SANDKIT_TEST_IMAGE")?)
-            .cache_scope(&token);
+        let build = Build::new(context.path()).cache_scope(&token);
         // A name under `localhost` sends no request to a public registry, even if the image is missing.
         let name = format!("localhost/{token}");
 
