@@ -7,7 +7,7 @@ use ignore::gitignore::Gitignore;
 use sandkit_find::ignores::{GITIGNORE, Ignores, OuterRules, compile, is_in_git};
 
 use crate::internal::{escaped, read_capped, read_lines};
-use crate::{ByteSize, Error, GuestPath, Result};
+use crate::{ByteSize, Error, ErrorKind, GuestPath, Result};
 
 const MAX_RULES_FILE_SIZE: ByteSize = ByteSize::mib(1);
 
@@ -75,7 +75,7 @@ impl UploadRules {
             patterns.push('\n');
         }
         let mut rules = Self {
-            patterns: compile(patterns.as_bytes()),
+            patterns: compile_or_refuse(&patterns)?,
             gitignores: None,
         };
         if options.honours_gitignore {
@@ -136,6 +136,16 @@ impl PatternSource {
     }
 }
 
+/// [`compile`] gives no rules at all if they are too large for one matcher, and the upload would then copy everything.
+fn compile_or_refuse(text: &str) -> Result<Gitignore> {
+    let rules = compile(text.as_bytes());
+    if rules.is_empty() && text.lines().any(|line| !compile(line.as_bytes()).is_empty()) {
+        let message = "the ignore rules have too many wildcards";
+        return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use fewer patterns, such as whole folders"));
+    }
+    Ok(rules)
+}
+
 fn is_pattern(line: &str) -> bool {
     !line.trim_end().is_empty() && !line.starts_with('#')
 }
@@ -190,7 +200,9 @@ fn read_rules_if_present(file: &Path) -> Result<String> {
         Ok(metadata) if metadata.is_file() => {
             // git takes any bytes, so a comment in a legacy encoding is no fault.
             let bytes = read_capped(file, MAX_RULES_FILE_SIZE)?;
-            Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+            let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
+            compile_or_refuse(&text).map_err(|error| error.with_context(file.display()))?;
+            Ok(text)
         }
         Err(cause) if !matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
             Err(Error::io(format_args!("cannot read {}", file.display()), cause))
