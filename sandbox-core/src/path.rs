@@ -109,6 +109,15 @@ impl PartialEq<&str> for GuestPath {
 }
 
 /// Escapes control characters and bytes that are not UTF-8, since the guest chooses names.
+/// `path` as an absolute one, with each `..` taken as the folder above. No link is followed.
+pub fn without_parents(path: &GuestPath) -> GuestPath {
+    let step = |folder: GuestPath, name: &[u8]| match name {
+        b".." => folder.split_last().0,
+        _ => folder.join(name),
+    };
+    path.components().fold("/".into(), step)
+}
+
 impl fmt::Display for GuestPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&EscapedPath(&self.0), f)

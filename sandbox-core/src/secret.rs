@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::driver::SecretRequest;
 use crate::serialized::text_or_table;
+use crate::shell::is_variable_name;
 use crate::{Capability, Destination, Error, ErrorKind, Result, Sandbox};
 
 const MAX_VALUE_BYTES: usize = 16 * 1024;
@@ -134,13 +135,11 @@ impl Secret {
 
     /// The errors quote only text that is known to be a name or a host, because other text may be a misplaced value.
     pub(crate) fn validate(&self) -> Result<()> {
-        let is_name = self.name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
-            && self.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         let is_host = self
             .host
             .parse::<Destination>()
             .is_ok_and(|destination| !destination.host.contains(['*', '/']));
-        if !is_name || !is_host {
+        if !is_variable_name(&self.name) || !is_host {
             return Err(
                 Error::invalid("a secret is the name of a variable and one host, with no wildcard or block")
                     .with_fix("write it as in TOKEN@api.example.com, and put the value in the variable"),

@@ -61,6 +61,12 @@ impl Default for Shell {
     }
 }
 
+/// Whether a shell takes `name` as the name of a variable.
+pub(crate) fn is_variable_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
 /// Quotes `word`, so that a shell reads it literally.
 pub(crate) fn quote(word: &[u8]) -> Vec<u8> {
     let escaped = word

@@ -11,6 +11,7 @@ use sandkit_core::driver::{
     RemoveRequest, RenameRequest, RestoreRequest, ResumeRequest, SandboxDriver, SecretRequest, SnapshotRequest,
     StatRequest, StopRequest, TeardownRequest, TreeItem, UploadRequest, WaitRequest, WriteRequest, async_trait,
 };
+use sandkit_core::internal::without_parents;
 use sandkit_core::{
     Bytes, Difference, EndCause, Entry, Error, ErrorKind, Exit, GuestPath, ImageConfig, Metadata, PortStream,
     ProcessInfo, Result, SandboxInfo, Signal, SnapshotInfo,
@@ -73,10 +74,19 @@ impl FakeSandbox {
             operation,
             Operation::Read | Operation::Stat | Operation::List | Operation::Download
         );
-        if !only_reads && [path].into_iter().chain(to).any(|path| self.is_read_only(path)) {
+        let is_refused = |path| {
+            let path = without_parents(path);
+            self.is_read_only(&path) || (operation == Operation::Remove && self.has_read_only_mount_under(&path))
+        };
+        if !only_reads && [path].into_iter().chain(to).any(is_refused) {
             return Err(Error::new(ErrorKind::ReadOnly, "Read-only file system"));
         }
         Ok(())
+    }
+
+    fn has_read_only_mount_under(&self, folder: &GuestPath) -> bool {
+        let mut mounts = self.state.spec.get_mounts().iter();
+        mounts.any(|mount| !mount.is_writable() && mount.guest().starts_with(folder))
     }
 
     fn is_read_only(&self, path: &GuestPath) -> bool {

@@ -8,7 +8,7 @@
 //! ```
 
 use futures_util::TryStreamExt;
-use sandkit_core::internal::none_if_not_found;
+use sandkit_core::internal::{none_if_not_found, own_files};
 use sandkit_core::{Error, ErrorKind, FileKind, Files, ProcessId, Result, Sandbox};
 use serde::Deserialize;
 
@@ -77,7 +77,7 @@ impl ContextFolder {
     }
 
     fn files(&self) -> Files {
-        self.sandbox.files().as_user(&self.user)
+        own_files(&self.sandbox).as_user(&self.user)
     }
 
     /// Any user can make a folder in `/tmp`, and a descriptor there could send this user's cells to that one.

@@ -91,10 +91,13 @@ impl Command {
     }
 
     /// The command that `request` runs, with its defaults resolved. For a session's call, that is the caller's line,
-    /// with no folder and no shell: the session decides those.
+    /// with no shell, and with a folder only if middleware has chosen one.
     pub(crate) fn from_request(request: &ExecRequest) -> Self {
         let command = match (&request.session, shell_and_line(request)) {
-            (Some(call), _) => Self::shell(call.line()),
+            (Some(call), _) => Self {
+                cwd: call.cwd.clone(),
+                ..Self::shell(call.line())
+            },
             (None, Some((shell, line))) => Self::shell(line).with_shell(shell).cwd(&request.cwd),
             (None, None) => Self::new(request.argv.first().map_or(&[][..], Vec::as_slice))
                 .args(request.argv.iter().skip(1))

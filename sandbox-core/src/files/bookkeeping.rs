@@ -1,4 +1,4 @@
-//! The file calls that sandkit's workspaces and tools make for their own purposes.
+//! The file calls that sandkit makes for its own purposes.
 
 use bytes::Bytes;
 
@@ -12,6 +12,12 @@ pub fn bookkeeping_files(sandbox: &Sandbox) -> Files {
         is_bookkeeping: true,
         ..sandbox.files()
     }
+}
+
+/// A handle for the files that hold sandkit's own state in the sandbox. Its calls skip middleware, so never give it a
+/// path that a caller chose.
+pub fn own_files(sandbox: &Sandbox) -> Files {
+    sandbox.internal().files()
 }
 
 /// Asks what has changed under `folder`. `Unsupported` means that the caller must walk the folder itself.

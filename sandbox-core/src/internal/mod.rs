@@ -28,7 +28,7 @@ pub use crate::backend::home_of;
 pub use crate::command::validate_env;
 pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, Thoroughness};
 pub use crate::entrypoint::not_ready_with_log;
-pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};
+pub use crate::files::bookkeeping::{bookkeeping_files, find, own_files, scan};
 pub use crate::files::transfer::write_tree_keeping_owners_if_able;
 pub use crate::files::via_exec::script_failure;
 pub use crate::group::{
@@ -38,6 +38,7 @@ pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;
 pub use crate::images::{checked_image_reference, is_image_reference, with_default_tag};
+pub use crate::path::without_parents;
 pub use crate::record::connection_log::{ConnectionLog, RecordTarget};
 pub use crate::spec::NAME_LABEL;
 pub use crate::volumes::HELPER_MOUNT_POINT;

@@ -32,7 +32,8 @@ impl Call {
         Self { sandbox, action }
     }
 
-    /// The sandbox that the call is for. Calls on this handle do not come back to this middleware.
+    /// The sandbox that the call is for. Calls on this handle, and on its forks, skip this middleware and every
+    /// layer that was added after it.
     pub fn sandbox(&self) -> &Sandbox {
         &self.sandbox
     }
@@ -42,7 +43,8 @@ impl Call {
         Some(self.pending_command()?.line())
     }
 
-    /// The command with its options, or `None` for a file call. A session's command has no folder and no shell.
+    /// The command with its options, or `None` for a file call. A session's command has no shell, and a folder only
+    /// if other middleware has set one.
     pub fn command(&self) -> Option<&Command> {
         Some(self.pending_command()?.command())
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::driver::Location;
+use crate::internal::without_parents;
 use crate::{GuestPath, Result, Sandbox};
 
 /// What a file call does.
@@ -173,13 +174,4 @@ async fn resolve_parents(sandbox: &Sandbox, path: &GuestPath, user: Option<&str>
         files = files.as_user(user);
     }
     Ok(join(files.real_path(join("/".into(), head)).await?, tail))
-}
-
-/// A rule's own path, with each `..` taken as the folder above.
-fn without_parents(path: &GuestPath) -> GuestPath {
-    let step = |folder: GuestPath, name: &[u8]| match name {
-        b".." => folder.split_last().0,
-        _ => folder.join(name),
-    };
-    path.components().fold("/".into(), step)
 }

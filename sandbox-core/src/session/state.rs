@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::group::is_name_made_of;
-use crate::internal::none_if_not_found;
+use crate::internal::{none_if_not_found, own_files};
 use crate::{Capability, Error, ErrorKind, FileKind, Files, Result, Sandbox, Shell};
 
 // Each kind of shell has its own prologue, so that it parses only what it runs.
@@ -136,10 +136,6 @@ impl StateFolder {
             .with_path(&self.path)
             .with_fix("close it, and open a new session")
     }
-}
-
-fn own_files(sandbox: &Sandbox) -> Files {
-    sandbox.internal().files()
 }
 
 fn random_path() -> Result<String> {

@@ -9,6 +9,7 @@ use sandkit::{
     Backend, ByteSize, Command, ErrorKind, Event, Export, Migration, Mount, Outcome, PoolOptions, Quota, Records,
     Restart, Result, Sandbox, Shell, SnapshotKind, Spec, TerminalSize,
 };
+use sandkit_interpreter::{ContextOptions, Interpreter};
 use serde_json::json;
 
 type Log = Arc<Mutex<Vec<String>>>;
@@ -245,6 +246,43 @@ async fn a_rewrite_takes_effect_and_keeps_the_options() {
         session.run("cd /tmp; kept=old").await.unwrap();
         assert_eq!(stdout(session.run("echo $kept $ADDED $PWD").await), "new it's /tmp\n");
     }
+}
+
+#[tokio::test]
+async fn variables_added_in_a_session_reach_neither_the_next_layers_line_nor_the_record() {
+    let folder = tempfile::tempdir().unwrap();
+    let records = Records::at(folder.path());
+    for (name, shell) in [
+        ("bubblewrap", Shell::default()),
+        ("bubblewrap", Shell::bash()),
+        ("virtual", Shell::bash()),
+    ] {
+        let guarded = open(name).await.with_records(&records).with_middleware(policy);
+        let backend = guarded
+            .with_middleware(async |call| call.map_command(|command| command.env("CI", "1")).run().await)
+            .with_middleware(async |call| {
+                let add = |command: Command| command.env("TOKEN", "the  hidden $value").cwd("/tmp");
+                call.map_command(add).run().await
+            });
+        let sandbox = backend.spawn(Spec::new()).await.unwrap();
+        let session = sandbox.named_session_with("work", shell).await.unwrap();
+        assert_denied(session.run("git push").await);
+        session.run("set -u; TOKEN=other; cd /").await.unwrap();
+        let output = session.run(r#"echo "$TOKEN" $CI $PWD $#"#).await.unwrap();
+        assert_eq!(output.stdout_text(), "the  hidden $value 1 /tmp 0\n", "{name}");
+        sandbox.teardown().await.unwrap();
+        let record = std::fs::read_to_string(records.path(sandbox.id())).unwrap();
+        assert!(record.contains("TOKEN=other") && !record.contains("hidden"), "{record}");
+    }
+}
+
+#[tokio::test]
+async fn a_rule_on_writes_does_not_keep_an_interpreters_context_from_closing() {
+    let backend = open("bubblewrap").await.with_middleware(policy);
+    let interpreter = Interpreter::new(&backend.spawn(Spec::new()).await.unwrap());
+    let context = interpreter.create_context(ContextOptions::new()).await.unwrap();
+    context.close().await.unwrap();
+    assert!(interpreter.contexts().await.unwrap().is_empty());
 }
 
 #[tokio::test]

@@ -67,4 +67,13 @@ async fn a_read_only_mount_refuses_changes() {
     assert_eq!(kind(files.remove("/data/in.csv").await), Some(ErrorKind::ReadOnly));
     let moved = files.rename("/data/out/a", "/data/a").await;
     assert_eq!(kind(moved), Some(ErrorKind::ReadOnly));
+    assert_eq!(kind(files.write("../data/in.csv", "").await), Some(ErrorKind::ReadOnly));
+    files.write("/data/../tmp/a", "").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_read_only_mount_is_not_removed_with_the_folder_above_it() {
+    let spec = Spec::new().mount(Mount::read_only("/no/such/folder", "/workspace/app/data"));
+    let files = Fake::new().backend().spawn(spec).await.unwrap().files();
+    assert_eq!(kind(files.remove_all("app").await), Some(ErrorKind::ReadOnly));
 }
