@@ -74,6 +74,11 @@ impl Records {
         Ok(ids.filter(|id| self.path(id).exists()).collect())
     }
 
+    /// How many aliases are stored, including those whose records are gone. Blocks.
+    pub(super) fn alias_count(&self) -> usize {
+        self.folder.join(FOLDER).read_dir().map_or(0, Iterator::count)
+    }
+
     /// Removes the aliases whose records are all gone. Blocks.
     pub(super) fn prune_aliases(&self) {
         for entry in self.folder.join(FOLDER).read_dir().into_iter().flatten().flatten() {
@@ -109,8 +114,9 @@ mod tests {
         fs::remove_file(records.path(&ids[0])).unwrap();
         records.prune_aliases();
         assert_eq!(records.find("name").await.unwrap(), ids[1..]);
-        fs::remove_file(records.path(&ids[1])).unwrap();
-        records.prune_aliases();
+        records.force_delete(&ids[1]).await.unwrap();
+        assert_eq!(records.find("name").await.unwrap_err().kind(), ErrorKind::NotFound);
+        records.prune().await.unwrap();
         assert!(!alias_file.exists());
     }
 }

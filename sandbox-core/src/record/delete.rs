@@ -40,12 +40,8 @@ impl Records {
         flush_all_records().await;
         let records = self.clone();
         let id = id.clone();
-        blocking(move || {
-            records.remove_file(&id)?;
-            records.prune_aliases();
-            Ok(())
-        })
-        .await
+        // The record's aliases are left to `prune`, since finding them would mean reading every alias for each record.
+        blocking(move || records.remove_file(&id)).await
     }
 
     /// Deletes the records that `filter` matches. It keeps those that [`delete`](Self::delete) would refuse, and those

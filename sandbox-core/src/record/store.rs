@@ -172,7 +172,8 @@ impl Records {
         blocking(move || {
             let mut total_size = 0_u64;
             let mut has_removed = false;
-            for (newer_count, record) in list_oldest_first(&records.folder)?.iter().rev().enumerate() {
+            let stored = list_oldest_first(&records.folder)?;
+            for (newer_count, record) in stored.iter().rev().enumerate() {
                 total_size = total_size.saturating_add(record.size);
                 if newer_count >= MAX_RECORDS || (newer_count > 0 && total_size > records.max_total.as_u64()) {
                     has_removed = true;
@@ -183,7 +184,7 @@ impl Records {
                     }
                 }
             }
-            if has_removed {
+            if has_removed || records.alias_count() > stored.len() {
                 records.prune_aliases();
             }
             Ok(())
