@@ -2,7 +2,7 @@
 
 use sandkit::{Backend, ErrorKind, Filter, Records, Result, Sandbox, SandboxId, SandboxInfo};
 
-use crate::{features, progress};
+use crate::{features, log, progress};
 
 /// The value of `--backend` or `SANDKIT_BACKEND`.
 #[derive(Clone)]
@@ -142,13 +142,8 @@ pub(crate) fn recorded(backend: Backend) -> Result<Backend> {
 
 /// Like [`recorded`], with other settings for the records.
 pub(crate) fn recorded_with(backend: Backend, configure: impl FnOnce(Records) -> Records) -> Result<Backend> {
-    Ok(match records()? {
+    Ok(match log::records_from_env()? {
         Some(records) => backend.with_records(&configure(records)),
         None => backend,
     })
-}
-
-/// The folder of records, unless `SANDKIT_RECORD` is `off`.
-pub(crate) fn records() -> Result<Option<Records>> {
-    crate::log::records_from_env()
 }

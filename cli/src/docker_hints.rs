@@ -4,15 +4,34 @@ use clap::error::{ContextKind, ErrorKind};
 
 /// The advice to print after `error`, if its cause is a habit from Docker.
 pub(crate) fn hint_for(error: &clap::Error) -> Option<&'static str> {
-    if error.kind() != ErrorKind::UnknownArgument {
-        return None;
-    }
-    let argument = error.get(ContextKind::InvalidArg)?.to_string();
-    // The usage reads `Usage: sandkit COMMAND …`.
+    // The usage reads `Usage: sandkit COMMAND …`, or `Usage: sandkit [OPTIONS] …` if no command was recognised.
     let usage = error.get(ContextKind::Usage)?.to_string();
     let command = usage.split_whitespace().nth(2)?;
+    match error.kind() {
+        ErrorKind::UnknownArgument => hint_for_argument(command, &error.get(ContextKind::InvalidArg)?.to_string()),
+        ErrorKind::InvalidSubcommand if command == "[OPTIONS]" => {
+            hint_for_command(&error.get(ContextKind::InvalidSubcommand)?.to_string())
+        }
+        _ => None,
+    }
+}
+
+fn hint_for_command(command: &str) -> Option<&'static str> {
+    match command {
+        "rmi" => Some("`sandkit images rm NAME` deletes an image"),
+        "pull" => Some("`sandkit images pull IMAGE` pulls an image"),
+        "kill" => Some("`sandkit rm ID` tears a sandbox down"),
+        "inspect" => Some("`sandkit ls --json` describes each sandbox"),
+        "logs" => Some("`sandkit log ID` prints a sandbox's record, and with --entrypoint its entry point's output"),
+        "stats" | "top" => Some("`sandkit log ID --usage` prints a sandbox's processes and what they use"),
+        _ => None,
+    }
+}
+
+fn hint_for_argument(command: &str, argument: &str) -> Option<&'static str> {
     let is_flag = argument.starts_with('-');
-    match (command, argument.as_str()) {
+    match (command, argument) {
+        ("ls" | "rm", "--filter") => Some("`--label KEY=VALUE` chooses sandboxes by a label"),
         ("run", "-d" | "--detach") => {
             Some("`sandkit create` starts a sandbox that stays, and `sandkit exec -d` a command in it")
         }

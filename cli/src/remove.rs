@@ -25,7 +25,7 @@ pub(crate) async fn rm(choice: &BackendChoice, args: RmArgs) -> Result<u8> {
     let mut ids = Vec::new();
     let mut code = 0;
     for text in &args.sandboxes {
-        match finder.find(text).await {
+        match finder.find_to_remove(text).await {
             Ok(id) => ids.push(id),
             Err(error) if error.kind() == ErrorKind::NotFound && args.force => print::note(error.message()),
             Err(error) => {

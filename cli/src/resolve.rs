@@ -10,6 +10,7 @@ use crate::names;
 /// The length of the random part of an id that sandkit made. The ids that hosted services make are longer.
 const RANDOM_PART_LENGTH: usize = 16;
 const MAX_CANDIDATES_SHOWN: usize = 20;
+const MIN_PREFIX_TO_DELETE: usize = 3;
 
 impl BackendChoice {
     /// The id of the sandbox that `text` means. A whole id is returned as it is, even if its sandbox has ended.
@@ -73,11 +74,21 @@ impl<'a> SandboxFinder<'a> {
             _ => self.matches_in_reach(text).await?,
         };
         // What has the form of an id may be that of an ended sandbox, whose backend can tell why it ended.
-        only_match(text, matches)?.or(id).ok_or_else(|| {
-            let message = format!("no sandbox has the name or id `{}`", text.escape_debug());
-            Error::new(ErrorKind::NotFound, message)
-                .with_fix("`sandkit ls` lists them; for one on a cluster or a hosted service, add --backend")
-        })
+        only_match(text, matches)?.or(id).ok_or_else(|| no_match(text))
+    }
+
+    /// Like [`find`](Self::find), but refuses a prefix that is very short or that matches nothing.
+    pub(crate) async fn find_to_remove(&mut self, text: &str) -> Result<SandboxId> {
+        let id = self.find(text).await?;
+        // `rm` succeeds for a sandbox that has ended, which a mistyped prefix must not pass for.
+        if backends::is_local(id.backend()) && !is_whole(&id) {
+            return Err(no_match(text));
+        }
+        let mut listed = self.listed.iter().flatten();
+        if !listed.any(|(_, name)| name.as_deref() == Some(text)) {
+            require_long_enough_to_delete(text, &id)?;
+        }
+        Ok(id)
     }
 
     async fn matches_on(&self, backend_name: &str, text: &str) -> Result<Vec<SandboxId>> {
@@ -168,6 +179,22 @@ fn only_match<Id: Display>(text: &str, mut ids: Vec<Id>) -> Result<Option<Id>> {
         return Err(ambiguous(text, &ids));
     }
     Ok(ids.pop())
+}
+
+/// Refuses a very short `prefix` of `id`. The name of a sandbox that is gone, such as `db`, often starts another's id.
+pub(crate) fn require_long_enough_to_delete(prefix: &str, id: &SandboxId) -> Result<()> {
+    if prefix.len() >= MIN_PREFIX_TO_DELETE {
+        return Ok(());
+    }
+    let message = format!("no sandbox has the name `{prefix}`, and as a prefix of {id} it is too short for a deletion");
+    let fix = format!("if you mean that sandbox, type at least {MIN_PREFIX_TO_DELETE} characters of its id");
+    Err(Error::new(ErrorKind::InvalidInput, message).with_fix(fix))
+}
+
+fn no_match(text: &str) -> Error {
+    let message = format!("no sandbox has the name or id `{}`", text.escape_debug());
+    Error::new(ErrorKind::NotFound, message)
+        .with_fix("`sandkit ls` lists them; for one on a cluster or a hosted service, add --backend")
 }
 
 /// The error for a `text` that matches all of `ids`.

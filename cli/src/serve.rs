@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::args::ServeArgs;
 use crate::backends::BackendChoice;
 use crate::config::set_if_some;
-use crate::{backends, build, print, progress, signals};
+use crate::{build, log, print, progress, signals};
 
 /// A client's `kill` waits for the diff in the sandbox's record.
 const RECORD_DIFF_TIMEOUT: Duration = Duration::from_secs(2);
@@ -76,7 +76,7 @@ pub(crate) async fn serve(choice: &BackendChoice, args: ServeArgs) -> Result<u8>
     gateway = allow.into_iter().fold(gateway, Gateway::allow);
     gateway = mount.into_iter().fold(gateway, Gateway::mount);
     gateway = cors.into_iter().fold(gateway, Gateway::cors);
-    let records = backends::records()?.map(|records| records.diff_timeout(RECORD_DIFF_TIMEOUT));
+    let records = log::records_from_env()?.map(|records| records.diff_timeout(RECORD_DIFF_TIMEOUT));
     gateway = set_if_some(gateway, records, Gateway::records);
     if no_builds {
         gateway = gateway.no_builds();

@@ -121,8 +121,7 @@ pub(crate) fn volume(text: &str) -> Result<Mount> {
     // An option of Docker's such as `:z` must not become a part of the path.
     let (name, guest) = paths
         .split_once(':')
-        .filter(|(name, guest)| !name.is_empty() && guest.starts_with('/'))
-        .filter(|(name, guest)| !(name.starts_with(['/', '.']) && guest.contains(':')))
+        .filter(|(name, guest)| !name.is_empty() && guest.starts_with('/') && !guest.contains(':'))
         .ok_or_else(|| malformed("SOURCE:/PATH or SOURCE:/PATH:ro"))?;
     let mount = if name.starts_with(['/', '.']) {
         Mount::writable(name, guest)

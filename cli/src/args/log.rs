@@ -52,7 +52,7 @@ pub(crate) struct LogArgs {
     pub(crate) filters: LogFilters,
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 #[group(conflicts_with = "ids")]
 #[command(next_help_heading = "Filters (--backend is one too)")]
 pub(crate) struct LogFilters {
@@ -75,6 +75,12 @@ pub(crate) struct LogFilters {
     /// expired, lost, unknown, damaged
     #[arg(long, value_delimiter = ',')]
     pub(crate) outcome: Vec<RecordOutcome>,
+}
+
+impl LogFilters {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Whether the global `--backend` was typed. Only then does it filter records: `SANDKIT_BACKEND` hides none.

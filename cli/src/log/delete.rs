@@ -1,7 +1,6 @@
 //! `log --rm`: deletes records.
 
 use sandkit::internal::escaped;
-use sandkit::record::RecordFilter;
 use sandkit::{Error, ErrorKind, Records, Result, SandboxId};
 use serde_json::json;
 
@@ -10,7 +9,7 @@ use super::list::filter_from;
 use super::target::{self, Found};
 use crate::args::LogArgs;
 use crate::backends::BackendChoice;
-use crate::{OWN_FAILURE, print};
+use crate::{OWN_FAILURE, print, resolve};
 
 /// Prints the ids of the deleted records. A record that is kept stops no other deletion, and makes the exit code 125.
 pub(super) async fn delete(choice: &BackendChoice, records: &Records, args: &LogArgs) -> Result<u8> {
@@ -20,8 +19,10 @@ pub(super) async fn delete(choice: &BackendChoice, records: &Records, args: &Log
     let mut pending = Vec::new();
     if args.ids.is_empty() {
         let filter = filter_from(choice, records, args).await?;
-        if filter == RecordFilter::all() && !args.all {
-            let error = Error::new(ErrorKind::InvalidInput, "--rm needs an id or a filter");
+        // Scripts pass --backend to every command, so with an empty `$id` it must not choose all of a backend's records.
+        if args.filters.is_empty() && !args.all {
+            let message = "--rm needs an id, or a filter other than --backend";
+            let error = Error::new(ErrorKind::InvalidInput, message);
             return Err(error.with_fix("add --all to delete every record"));
         }
         let result = asking.delete_matching(&filter).await?;
@@ -67,6 +68,7 @@ pub(super) async fn delete(choice: &BackendChoice, records: &Records, args: &Log
 async fn ids_to_delete(records: &Records, text: &str) -> Result<Vec<SandboxId>> {
     match target::find(records, text).await? {
         Found::One(id) => Ok(vec![id]),
+        Found::ByPrefix(id) => resolve::require_long_enough_to_delete(text, &id).map(|()| vec![id]),
         Found::Alias(ids) => Ok(ids),
         Found::Namesakes(ids) => {
             let name = escaped(text);

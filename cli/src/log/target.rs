@@ -18,6 +18,8 @@ pub(super) struct Target {
 /// The records that a text stands for. Each list has at least one id.
 pub(super) enum Found {
     One(SandboxId),
+    /// The only record whose id starts with the text.
+    ByPrefix(SandboxId),
     /// The records of one sandbox of a gateway, oldest first.
     Alias(Vec<SandboxId>),
     /// Sandboxes that had the same name in turn, newest first.
@@ -28,7 +30,7 @@ impl Target {
     /// Looks among the records. Of several sandboxes that had the name, it takes the newest.
     pub(super) async fn recorded(records: &Records, text: &str) -> Result<Self> {
         Ok(match find(records, text).await? {
-            Found::One(id) => Self::only(id),
+            Found::One(id) | Found::ByPrefix(id) => Self::only(id),
             Found::Alias(ids) => Self::last_of(ids),
             Found::Namesakes(mut ids) => {
                 let name = escaped(text);
@@ -85,7 +87,8 @@ pub(super) async fn find(records: &Records, text: &str) -> Result<Found> {
             let error = Error::new(ErrorKind::NotFound, format!("there is no record of {}", escaped(text)));
             Err(error.with_fix("check the name or the id; `sandkit log` lists the records"))
         }
-        (1, _) => Ok(Found::One(ids.remove(0))),
+        (1, _) if is_name => Ok(Found::One(ids.remove(0))),
+        (1, _) => Ok(Found::ByPrefix(ids.remove(0))),
         _ if is_name => Ok(Found::Namesakes(ids)),
         _ => Err(resolve::ambiguous(text, &ids)),
     }

@@ -191,6 +191,7 @@ fn records_are_found_by_name_or_prefix_and_deleted_only_once_ended() {
     for id in ["bubblewrap-ab11", "bubblewrap-ab22", "bubblewrap-cd33"] {
         store(&machine, id, RELEASED_RECORD);
     }
+    assert!(machine.failure("log --rm cd").contains("too short"));
     machine.run("run --name my-job", Some("echo first"));
     machine.run("run --name my-job", Some("echo second"));
     let live = machine.create("--name live");
@@ -202,6 +203,7 @@ fn records_are_found_by_name_or_prefix_and_deleted_only_once_ended() {
     for (words, cause) in [
         ("log --rm", "--all"),
         ("log --rm --backend auto", "--all"),
+        ("log --rm --backend bubblewrap", "--all"),
         ("log --rm my-job", "--name my-job"),
         ("log --rm live", "the sandbox is running"),
         ("log --rm --until 2026-12-25T15:06:10 --image host", "entries after"),
