@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use ignore::gitignore::Gitignore;
 pub(crate) use sandkit_find::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE_BYTES};
-use sandkit_find::ignores::{OuterRules, compile};
+use sandkit_find::ignores::{OuterRules, Rules};
 
 use crate::{git, paths};
 
@@ -20,7 +19,7 @@ pub(crate) fn outer_rules_of(folder: &Path) -> OuterRules {
     let Some(repository) = repository_of(folder) else {
         return Vec::new();
     };
-    let read = |file: PathBuf| compile(&std::fs::read(file).unwrap_or_default());
+    let read = |file: PathBuf| Rules::compile(&std::fs::read(file).unwrap_or_default());
     let relative_root = |from: &Path| folder.strip_prefix(from).unwrap_or(folder).to_owned();
     let above = folder
         .ancestors()
@@ -50,10 +49,10 @@ pub(crate) fn outer_rules_of(folder: &Path) -> OuterRules {
             .map(|file| (relative_root(repository), read(file))),
     );
     // A folder that the repository ignores is no part of it.
-    let ignores_root = |(relative_root, rules): &(PathBuf, Gitignore)| {
-        relative_root.file_name().is_some() && rules.matched_path_or_any_parents(relative_root, true).is_ignore()
-    };
-    if outer_rules.iter().any(ignores_root) {
+    if outer_rules
+        .iter()
+        .any(|(relative_root, rules)| rules.ignores_folder(relative_root))
+    {
         outer_rules.clear();
     }
     outer_rules

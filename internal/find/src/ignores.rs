@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+pub use crate::ignore_rules::Rules;
 
 /// The name of a file of ignore rules.
 pub const GITIGNORE: &str = ".gitignore";
@@ -23,14 +23,14 @@ pub struct Ignores {
 
 #[derive(Debug, Default)]
 struct FolderRules {
-    gitignore: Option<Gitignore>,
+    gitignore: Option<Rules>,
     /// For the tree's root and for a nested repository: what applies in place of the tree's rules further up.
     outer_rules: Option<OuterRules>,
 }
 
 /// Rules from outside a folder, highest precedence first. Each comes with the path from the rules' own folder to that
 /// folder.
-pub type OuterRules = Vec<(PathBuf, Gitignore)>;
+pub type OuterRules = Vec<(PathBuf, Rules)>;
 
 impl Ignores {
     /// Makes `folder` a repository of its own, as a submodule is, in which `outer_rules` replace the rules further up.
@@ -57,7 +57,7 @@ impl Ignores {
 
     /// Adds a `.gitignore` of any size. The user's own file has no limit, since it may be all that keeps a secret out.
     pub fn add_unlimited(&mut self, folder: impl AsRef<[u8]>, content: &[u8]) {
-        self.rules_of(folder.as_ref()).gitignore = Some(compile(content));
+        self.rules_of(folder.as_ref()).gitignore = Some(Rules::compile(content));
     }
 
     /// Whether `path` itself is left out, as git's own folder is. The folders above it are not considered.
@@ -84,19 +84,6 @@ impl Ignores {
         }
         false
     }
-}
-
-/// Compiles a file of ignore rules. As in git, a malformed pattern matches nothing.
-pub fn compile(content: &[u8]) -> Gitignore {
-    let mut builder = GitignoreBuilder::new(".");
-    builder.allow_unclosed_class(false);
-    for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
-        // The crate `ignore` reads `{a,b}` as alternatives and git does not, so each brace gets exactly one backslash.
-        let unescaped = line.replace(r"\{", "{").replace(r"\}", "}");
-        let literal = unescaped.replace('{', r"\{").replace('}', r"\}");
-        builder.add_line(None, &literal).ok();
-    }
-    builder.build().unwrap_or_else(|_| Gitignore::empty())
 }
 
 /// Whether some file system would take one of the names in `path` for `.git`.

@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod glob;
+mod ignore_rules;
 pub mod ignores;
 mod list;
 mod search;

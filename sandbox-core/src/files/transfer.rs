@@ -79,8 +79,7 @@ impl Files {
     /// # Errors
     ///
     /// Those of `upload_dir`, also for a file of rules that cannot be read. [`InvalidInput`](ErrorKind::InvalidInput)
-    /// for a malformed pattern, and [`LimitExceeded`](ErrorKind::LimitExceeded) for a file of rules over 1 MiB,
-    /// or for more wildcards than one matcher can hold.
+    /// for a malformed pattern, and [`LimitExceeded`](ErrorKind::LimitExceeded) for a file of rules over 1 MiB.
     pub async fn upload_dir_with(
         &self,
         host: impl AsRef<Path>,

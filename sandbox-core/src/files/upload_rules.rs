@@ -3,11 +3,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use ignore::gitignore::Gitignore;
-use sandkit_find::ignores::{GITIGNORE, Ignores, OuterRules, compile, is_in_git};
+use sandkit_find::ignores::{GITIGNORE, Ignores, OuterRules, Rules, is_in_git};
 
 use crate::internal::{escaped, read_capped, read_lines};
-use crate::{ByteSize, Error, ErrorKind, GuestPath, Result};
+use crate::{ByteSize, Error, GuestPath, Result};
 
 const MAX_RULES_FILE_SIZE: ByteSize = ByteSize::mib(1);
 
@@ -63,7 +62,7 @@ impl Upload {
 
 /// An [`Upload`]'s rules for one folder, which grow as the walk finds `.gitignore` files. Every function blocks.
 pub(super) struct UploadRules {
-    patterns: Gitignore,
+    patterns: Rules,
     gitignores: Option<Ignores>,
 }
 
@@ -75,7 +74,7 @@ impl UploadRules {
             patterns.push('\n');
         }
         let mut rules = Self {
-            patterns: compile_or_refuse(&patterns)?,
+            patterns: Rules::compile(patterns.as_bytes()),
             gitignores: None,
         };
         if options.honours_gitignore {
@@ -136,16 +135,6 @@ impl PatternSource {
     }
 }
 
-/// [`compile`] gives no rules at all if they are too large for one matcher, and the upload would then copy everything.
-fn compile_or_refuse(text: &str) -> Result<Gitignore> {
-    let rules = compile(text.as_bytes());
-    if rules.is_empty() && text.lines().any(|line| !compile(line.as_bytes()).is_empty()) {
-        let message = "the ignore rules have too many wildcards";
-        return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use fewer patterns, such as whole folders"));
-    }
-    Ok(rules)
-}
-
 fn is_pattern(line: &str) -> bool {
     !line.trim_end().is_empty() && !line.starts_with('#')
 }
@@ -155,7 +144,7 @@ fn is_malformed(line: &str) -> bool {
     let has_dot_prefix = ["./", "../"]
         .iter()
         .any(|dots| line.trim_start_matches('!').starts_with(dots));
-    is_pattern(line) && (has_dot_prefix || compile(line.as_bytes()).is_empty())
+    is_pattern(line) && (has_dot_prefix || Rules::compile(line.as_bytes()).is_empty())
 }
 
 fn malformed_pattern_error(pattern: &str) -> Error {
@@ -168,8 +157,8 @@ fn is_repository(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
-fn repository_excludes(repository: &Path) -> Result<Gitignore> {
-    read_rules_if_present(&repository.join(".git/info/exclude")).map(|rules| compile(rules.as_bytes()))
+fn repository_excludes(repository: &Path) -> Result<Rules> {
+    read_rules_if_present(&repository.join(".git/info/exclude")).map(|rules| Rules::compile(rules.as_bytes()))
 }
 
 /// The rules that reach `root` from the folders above it in its repository.
@@ -182,7 +171,7 @@ fn rules_above(root: &Path) -> Result<OuterRules> {
     for (level, folder) in root.ancestors().enumerate().skip(1).take(depth) {
         let path_to_root = root.strip_prefix(folder).unwrap_or(&root);
         let gitignore = read_rules_if_present(&folder.join(GITIGNORE))?;
-        rules.push((path_to_root.into(), compile(gitignore.as_bytes())));
+        rules.push((path_to_root.into(), Rules::compile(gitignore.as_bytes())));
         if level == depth {
             rules.push((path_to_root.into(), repository_excludes(folder)?));
         }
@@ -190,7 +179,7 @@ fn rules_above(root: &Path) -> Result<OuterRules> {
     // A folder that its repository ignores is no part of that repository, and the caller has asked for the folder.
     let is_root_ignored = rules
         .iter()
-        .any(|(path_to_root, rules)| rules.matched_path_or_any_parents(path_to_root, true).is_ignore());
+        .any(|(path_to_root, rules)| rules.ignores_folder(path_to_root));
     Ok(if is_root_ignored { OuterRules::new() } else { rules })
 }
 
@@ -200,9 +189,7 @@ fn read_rules_if_present(file: &Path) -> Result<String> {
         Ok(metadata) if metadata.is_file() => {
             // git takes any bytes, so a comment in a legacy encoding is no fault.
             let bytes = read_capped(file, MAX_RULES_FILE_SIZE)?;
-            let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
-            compile_or_refuse(&text).map_err(|error| error.with_context(file.display()))?;
-            Ok(text)
+            Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
         }
         Err(cause) if !matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
             Err(Error::io(format_args!("cannot read {}", file.display()), cause))

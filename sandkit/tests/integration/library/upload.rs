@@ -113,15 +113,6 @@ async fn an_ignored_folder_is_not_read() {
 }
 
 #[tokio::test]
-async fn rules_that_are_too_large_to_match_fail_the_upload() {
-    let rules = format!(".env\n{}", format!("{}\n", "?".repeat(1000)).repeat(300));
-    let folder = folder_with(&[(".gitignore", rules.as_bytes()), (".env", b"")]);
-    let error = upload(&folder, Upload::new().gitignore()).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::LimitExceeded);
-    assert!(error.message().ends_with("too many wildcards"), "{error}");
-}
-
-#[tokio::test]
 async fn a_pattern_that_could_match_nothing_is_refused() {
     let folder = folder_with(&[("rules", b"fine\n[a\n")]);
     for pattern in ["[a", "", "#a", "./target", "a\nb"] {
