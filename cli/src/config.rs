@@ -92,7 +92,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     if files_only {
         spec = spec.files_only();
     }
-    read_secret_values(spec)
+    spec.read_secrets_from_env()
 }
 
 /// Refuses what makes no sense for a sandbox that the command tears down at its end.
@@ -146,13 +146,4 @@ pub(crate) fn set_if_some<B, V>(builder: B, value: Option<V>, setter: impl FnOnc
         Some(value) => setter(builder, value),
         None => builder,
     }
-}
-
-/// Gives each secret its value, from this process's environment.
-fn read_secret_values(mut spec: Spec) -> Result<Spec> {
-    let secrets = spec.get_secrets().to_vec();
-    for secret in secrets {
-        spec = spec.secret(secret.read_from_env()?);
-    }
-    Ok(spec)
 }

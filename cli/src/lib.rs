@@ -35,6 +35,7 @@ mod holder;
 mod images;
 #[cfg(all(feature = "firecracker", target_os = "linux"))]
 mod kernel;
+mod label_filter;
 mod lifecycle;
 mod log;
 mod logging;

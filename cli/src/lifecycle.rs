@@ -4,14 +4,14 @@ use std::fmt::Display;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::{join_all, try_join_all};
-use sandkit::{ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo, Start, Stop};
+use sandkit::{ErrorKind, Result, Sandbox, SandboxId, SandboxInfo, Start, Stop};
 use serde_json::{Value, json};
 
 use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs, SandboxList};
 use crate::backends::BackendChoice;
 use crate::checkout::SpawnedSandbox;
 use crate::resolve::SandboxFinder;
-use crate::{OWN_FAILURE, backends, config, features, names, print};
+use crate::{OWN_FAILURE, backends, config, features, label_filter, names, print};
 
 /// How often `expose` checks that its sandbox still runs.
 const LIVENESS_POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -47,13 +47,9 @@ pub(crate) async fn print_or_tear_down(
 pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
     let mut sandboxes = match &args.group {
         Some(group) => members_of(choice, group).await?,
-        None => choice.open().await?.list(with_labels(&args.label)).await?,
+        None => label_filter::list(&choice.open().await?, &args.label).await?,
     };
-    sandboxes.retain(|info| {
-        args.label
-            .iter()
-            .all(|(key, value)| info.labels.get(key) == Some(value))
-    });
+    sandboxes.retain(|info| label_filter::matches_all(&args.label, info));
     sandboxes.sort_by_key(|info| info.created_at);
     if args.listing.format.json {
         return print::line(sandboxes.iter().map(sandbox_json).collect::<Value>());
@@ -64,12 +60,6 @@ pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
     let mut rows = vec![["ID", "NAME", "STATE", "IMAGE", "AGE", "ENDS IN", "MEMBER", "LABELS"].map(String::from)];
     rows.extend(sandboxes.iter().map(sandbox_row));
     print::line(print::table_without_unused(rows, &["NAME", "MEMBER"]))
-}
-
-/// Matches the sandboxes that have all of `labels`.
-pub(crate) fn with_labels(labels: &[(String, String)]) -> Filter {
-    let add_label = |filter: Filter, (key, value): &(String, String)| filter.label(key, value);
-    labels.iter().fold(Filter::all(), add_label)
 }
 
 /// A group spans the local backends, whichever of them the user has chosen.

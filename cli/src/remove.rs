@@ -6,7 +6,8 @@ use sandkit::{ErrorKind, Result, SandboxId, SandboxInfo};
 
 use crate::args::RmArgs;
 use crate::backends::BackendChoice;
-use crate::lifecycle::{self, remove_each};
+use crate::label_filter::{self, LabelFilter};
+use crate::lifecycle::remove_each;
 use crate::resolve::SandboxFinder;
 use crate::{OWN_FAILURE, checkout, features, print};
 
@@ -46,9 +47,9 @@ pub(crate) async fn remove_ids(choice: &BackendChoice, ids: &[SandboxId]) -> Res
 }
 
 /// Tears down what `ls` would list for `labels`, except other programs' sandboxes, and prints the ids.
-async fn remove_matching(choice: &BackendChoice, labels: &[(String, String)]) -> Result<u8> {
+async fn remove_matching(choice: &BackendChoice, labels: &[LabelFilter]) -> Result<u8> {
     features::require_workspaces_if_any_exist()?;
-    let mut sandboxes = choice.open().await?.list(lifecycle::with_labels(labels)).await?;
+    let mut sandboxes = label_filter::list(&choice.open().await?, labels).await?;
     sandboxes.sort_by_key(|info| info.created_at);
     let mut ids = Vec::new();
     let mut count_by_owner = BTreeMap::<&str, usize>::new();

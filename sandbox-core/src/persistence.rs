@@ -79,7 +79,7 @@ impl Sandbox {
             if !self.initial_info().persistent {
                 return Err(
                     Error::invalid("the sandbox is not persistent, so a stop would lose its files")
-                        .with_fix("fork it with `persistent` set, or tear it down"),
+                        .with_fix("spawn or fork it with `persistent` set, as `sandkit create --persistent` does"),
                 );
             }
             let mut request = StopRequest::new();

@@ -128,7 +128,7 @@ pub(crate) fn scalar_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
         type Value = String;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a string or a whole number")
+            f.write_str("a whole number, or a string in quotes")
         }
 
         fn visit_str<E>(self, text: &str) -> Result<String, E> {

@@ -10,13 +10,9 @@ const EPISODE: &str = "echo step >>history; wc -l <history; cat seed";
 async fn roll_out(pool: &Pool) -> Result<()> {
     let sandbox = pool.take().await?;
     let episode = sandbox.exec(Command::shell(EPISODE)).await?.check()?;
-    let usage = sandbox.usage().await?;
     let stdout = episode.stdout_text();
     let (score, seed) = stdout.trim().split_once('\n').unwrap_or_default();
-    println!(
-        "score {score} with seed {seed} in {:.1?}, after {:?} of CPU",
-        episode.duration, usage.cpu
-    );
+    println!("score {score} with seed {seed} in {:.1?}", episode.duration);
     sandbox.teardown().await
 }
 

@@ -175,6 +175,9 @@ pub async fn open(backend: &str) -> Result<Backend> {
 
 /// Opens the running sandbox `id` on the backend that the id names, with that backend's default settings.
 ///
+/// The backend is opened anew, so the handle has only the middleware and records of [`wrap_backends`]. To keep those of
+/// a backend that you hold, call [`Backend::connect`].
+///
 /// # Errors
 ///
 /// [`Gone`](ErrorKind::Gone) if the sandbox has ended, or any error of [`open`].

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{Format, ListFormat, SpecArgs, StartArgs};
+use crate::label_filter::LabelFilter;
 use crate::values;
 
 #[derive(Args)]
@@ -22,8 +23,8 @@ pub(crate) struct CreateArgs {
 #[derive(Args)]
 pub(crate) struct LsArgs {
     /// List only sandboxes with this label
-    #[arg(short, long, value_name = "K=V", value_parser = values::key_and_value)]
-    pub(crate) label: Vec<(String, String)>,
+    #[arg(short, long, value_name = "K[=V]")]
+    pub(crate) label: Vec<LabelFilter>,
     /// List only this group's members, on every local backend
     #[arg(long, value_name = "NAME")]
     pub(crate) group: Option<String>,
@@ -43,8 +44,8 @@ pub(crate) struct RmArgs {
     #[arg(short, long)]
     all: bool,
     /// Remove the detached sandboxes that have this label; if repeated, those that have them all
-    #[arg(short, long, value_name = "K=V", value_parser = values::key_and_value)]
-    pub(crate) label: Vec<(String, String)>,
+    #[arg(short, long, value_name = "K[=V]")]
+    pub(crate) label: Vec<LabelFilter>,
     /// Succeed even if no sandbox has the name; a running sandbox needs no force
     #[arg(short, long)]
     pub(crate) force: bool,

@@ -342,6 +342,10 @@ fn a_spec_in_yaml_gives_the_same_sandbox() {
         ("spec.yml", yaml.into()),
         ("spec", utf16(yaml)),
         ("spec.ini", toml.into()),
+        (
+            "list.yml",
+            "workdir: /w\nuser: 1234\nlabels:\nenv:\n  - A=007\n  - B=no\n".into(),
+        ),
     ] {
         machine.write(name, content);
         let printed = machine.ok(&format!("run --config {name}"), Some("echo $PWD $(id -u) $A $B"));
@@ -352,6 +356,8 @@ fn a_spec_in_yaml_gives_the_same_sandbox() {
         ("a.yaml", "image: host\nuser: a\nmemory: lots\n", "line 3"),
         ("a.yaml", "image: host\nimage: other\n", "line 2"),
         ("a.yaml", "---\n", "empty"),
+        ("a.yaml", "env:\n  DEBUG: true\n", "in quotes"),
+        ("a.yaml", "env:\n  - DEBUG\n", "KEY=VALUE"),
         ("a.ini", "image = host\n", "it is INI"),
         ("a", "[sandbox]\nimage = host\n", "it is INI"),
         ("a", "<?xml version='1.0'?><spec/>", "it is XML"),
@@ -387,4 +393,15 @@ fn ignore_rules_apply_to_a_tree_that_is_copied_in() {
             .failure(&format!("cp {rules} {id}: out"))
             .contains("only to what is copied into")
     );
+}
+
+#[test]
+fn a_label_with_no_value_matches_any_value() {
+    let machine = Machine::new();
+    let labelled = machine.create("--label team=evals");
+    let other = machine.create("");
+    assert_eq!(machine.id("ls -q --label team"), labelled);
+    assert_eq!(machine.id("ls -q --label team="), "");
+    assert_eq!(machine.id("rm --label team"), labelled);
+    assert_eq!(machine.id("ls -q"), other);
 }

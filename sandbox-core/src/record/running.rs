@@ -131,7 +131,9 @@ impl RunningCommands {
     pub(super) fn record_client_left(&self) {
         self.record_all_outputs();
         for (process, _) in lock(&self.start_times).drain() {
-            let reason = format!("the exit of [{process}], whose client left first");
+            let reason = format!(
+                "the exit of [{process}], which was still running when its client left, as a background command is"
+            );
             self.writer.queue(Activity::missing("commands", reason));
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de};
 
 use crate::group::validate_hostname;
 use crate::serialized::text_or_table;
@@ -120,12 +120,44 @@ pub(super) fn labels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTree
 }
 
 fn string_map<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error> {
-    #[derive(Deserialize)]
-    struct Text(#[serde(deserialize_with = "scalar_text")] String);
-    Ok(BTreeMap::<String, Text>::deserialize(deserializer)?
-        .into_iter()
-        .map(|(key, Text(value))| (key, value))
-        .collect())
+    deserializer.deserialize_any(StringMap)
+}
+
+/// Takes a map, or a list of `KEY=VALUE` as a compose file has.
+struct StringMap;
+
+impl<'de> de::Visitor<'de> for StringMap {
+    type Value = BTreeMap<String, String>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a map, or a list of KEY=VALUE")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self::Value, E> {
+        Ok(BTreeMap::new())
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        #[derive(Deserialize)]
+        struct Text(#[serde(deserialize_with = "scalar_text")] String);
+
+        let mut map = BTreeMap::new();
+        while let Some((key, Text(value))) = entries.next_entry()? {
+            map.insert(key, value);
+        }
+        Ok(map)
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+        let mut map = BTreeMap::new();
+        while let Some(item) = items.next_element::<String>()? {
+            let Some((key, value)) = item.split_once('=') else {
+                return Err(de::Error::custom("each item of this list must be KEY=VALUE"));
+            };
+            map.insert(key.to_owned(), value.to_owned());
+        }
+        Ok(map)
+    }
 }
 
 #[cfg(test)]

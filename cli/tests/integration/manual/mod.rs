@@ -121,8 +121,7 @@ fn block(opening: &str) -> String {
 /// Without comments, or anything that rustfmt moves.
 fn essence(rust: &str) -> String {
     let code: String = rust.lines().map(|line| line.split(" // ").next().unwrap()).collect();
-    code.replace(r#""python:3.12""#, "test_image()")
-        .replace([' ', ','], "")
+    code.replace(r#""python:3.12""#, "test_image()").replace([' ', ','], "")
 }
 
 /// A test has an example as its own code, and names any other block by its opening.

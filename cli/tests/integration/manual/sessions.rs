@@ -7,7 +7,8 @@ use sandkit::{Command, Event, Result, Spec};
 #[tokio::test]
 #[rustfmt::skip]
 async fn sessions() -> Result<()> {
-    let sandbox = sandkit::open("bubblewrap").await?.spawn(Spec::new()).await?;
+    let backend = sandkit::open("bubblewrap").await?;
+    let sandbox = backend.spawn(Spec::new()).await?;
     let session = sandbox.session().await?;
     session.run("cd /tmp; export NAME=kept").await?;
     assert_eq!(session.run("echo $PWD $NAME").await?.stdout_text(), "/tmp kept\n");
@@ -16,7 +17,7 @@ async fn sessions() -> Result<()> {
     let build = sandbox.named_session("build").await?;
     build.run("mkdir app; cd app").await?;
 
-    let reconnected = sandkit::connect(sandbox.id()).await?; // This can be another process.
+    let reconnected = backend.connect(sandbox.id()).await?; // This can be another process.
     assert_eq!(reconnected.sessions().await?, ["build"]);
     let build = reconnected.named_session("build").await?;
     assert_eq!(build.run("pwd").await?.stdout_text(), "/workspace/app\n");
