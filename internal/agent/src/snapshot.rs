@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use sandkit_linux::descendants;
-use sandkit_linux::layer::{Format, OpaqueMarks, Packer, expand_subtrees, find_candidates};
+use sandkit_linux::layer::{Format, OpaqueMarks, Packer, Walk, walk_candidates, walk_subtrees};
 use sandkit_protocol::config::ENGINE_FILES;
 use sandkit_protocol::layer::{Candidate, LayerFolders, RestoreOptions};
 use sandkit_protocol::wire::{
@@ -162,9 +162,12 @@ impl Exchange<'_> {
         let (root, candidates) = match part {
             OverlayPart::Changes => (
                 layer_folders.written.as_path(),
-                find_candidates(layer_folders, &[image], OpaqueMarks::Reliable)?,
+                finish_in_steps(walk_candidates(layer_folders, &[image], OpaqueMarks::Reliable)?).await?,
             ),
-            OverlayPart::Image => (image, expand_subtrees(image, requested, mount_points)?),
+            OverlayPart::Image => (
+                image,
+                finish_in_steps(walk_subtrees(image, requested, mount_points)?).await?,
+            ),
         };
         self.send_layer(Packer::new(root, candidates, mount_points, format)?)
             .await
@@ -198,6 +201,14 @@ impl Exchange<'_> {
         }
         Ok(Message::Done)
     }
+}
+
+/// Lets the agent's one thread answer pings meanwhile. A large tree on a cold disk takes longer than a client waits for those.
+async fn finish_in_steps(mut walk: impl Walk) -> Result<Vec<Candidate>, Failure> {
+    while walk.step()? {
+        tokio::task::coop::consume_budget().await;
+    }
+    walk.finish()
 }
 
 /// Leaving out such a file loses nothing.

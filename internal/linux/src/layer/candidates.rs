@@ -39,7 +39,25 @@ pub fn find_candidates(
     images: &[&Path],
     marks: OpaqueMarks,
 ) -> Result<Vec<Candidate>, Failure> {
-    let mut search = Search {
+    walk_candidates(layer_folders, images, marks)?.finish()
+}
+
+/// A walk that lists candidates a step at a time, so that the agent can answer pings between the steps.
+pub trait Walk {
+    /// Reads at most one folder, and returns whether any step remains.
+    fn step(&mut self) -> Result<bool, Failure>;
+
+    /// Takes the remaining steps, and returns all the candidates.
+    fn finish(self) -> Result<Vec<Candidate>, Failure>;
+}
+
+/// Starts the walk of [`find_candidates`].
+pub fn walk_candidates<'a>(
+    layer_folders: &'a LayerFolders,
+    images: &[&Path],
+    marks: OpaqueMarks,
+) -> Result<impl Walk + use<'a>, Failure> {
+    Ok(Search {
         layer_folders,
         written: Tree::open(layer_folders.written.as_path())?,
         images: images.iter().map(|root| Tree::open(root)).collect::<Result<_, _>>()?,
@@ -49,11 +67,21 @@ pub fn find_candidates(
             path: PathBuf::from("/"),
             inherits_opaque: !layer_folders.is_overlay() || marks == OpaqueMarks::Unknown,
         }],
-    };
-    while let Some(folder) = search.unvisited.pop() {
-        search.visit(&folder).map_err(failed_at(&folder.path))?;
+    })
+}
+
+impl Walk for Search<'_> {
+    fn step(&mut self) -> Result<bool, Failure> {
+        if let Some(folder) = self.unvisited.pop() {
+            self.visit(&folder).map_err(failed_at(&folder.path))?;
+        }
+        Ok(!self.unvisited.is_empty())
     }
-    Ok(search.candidates)
+
+    fn finish(mut self) -> Result<Vec<Candidate>, Failure> {
+        while self.step()? {}
+        Ok(self.candidates)
+    }
 }
 
 struct Search<'a> {
@@ -152,33 +180,57 @@ impl Search<'_> {
     }
 }
 
-/// Replaces each [`Candidate::Subtree`] by the paths at and under it in `root`, except what `mount_points` cover.
-pub fn expand_subtrees(
+/// Starts a walk that replaces each [`Candidate::Subtree`] by the paths at and under it in `root`, except what
+/// `mount_points` cover.
+pub fn walk_subtrees<'a>(
     root: &Path,
-    mut unvisited: Vec<Candidate>,
-    mount_points: &[ByteString],
-) -> Result<Vec<Candidate>, Failure> {
-    let mut tree = Tree::open(root)?;
-    let mut candidates = Vec::new();
-    while let Some(candidate) = unvisited.pop() {
-        let Candidate::Subtree(top) = candidate else {
-            candidates.push(candidate);
-            continue;
-        };
+    candidates: Vec<Candidate>,
+    mount_points: &'a [ByteString],
+) -> Result<impl Walk + use<'a>, Failure> {
+    Ok(Subtrees {
+        tree: Tree::open(root)?,
+        mount_points,
+        candidates: Vec::new(),
+        unvisited: candidates,
+    })
+}
+
+struct Subtrees<'a> {
+    tree: Tree,
+    mount_points: &'a [ByteString],
+    candidates: Vec<Candidate>,
+    unvisited: Vec<Candidate>,
+}
+
+impl Subtrees<'_> {
+    fn visit(&mut self, top: ByteString) -> Result<(), Failure> {
         let path = top.as_path();
-        if !mount_points.contains(&top)
-            && let Some(folder) = tree.folder(path).map_err(failed_at(path))?
+        if !self.mount_points.contains(&top)
+            && let Some(folder) = self.tree.folder(path).map_err(failed_at(path))?
         {
-            let names = list_names(folder).map_err(failed_at(path))?;
-            unvisited.extend(
-                names
-                    .iter()
-                    .map(|name| Candidate::Subtree(ByteString::from_os_str(path.join(name)))),
-            );
+            for name in list_names(folder).map_err(failed_at(path))? {
+                let child = ByteString::from_os_str(path.join(name));
+                self.unvisited.push(Candidate::Subtree(child));
+            }
         }
-        candidates.push(Candidate::Written(top));
+        self.candidates.push(Candidate::Written(top));
+        Ok(())
     }
-    Ok(candidates)
+}
+
+impl Walk for Subtrees<'_> {
+    fn step(&mut self) -> Result<bool, Failure> {
+        match self.unvisited.pop() {
+            Some(Candidate::Subtree(top)) => self.visit(top)?,
+            other => self.candidates.extend(other),
+        }
+        Ok(!self.unvisited.is_empty())
+    }
+
+    fn finish(mut self) -> Result<Vec<Candidate>, Failure> {
+        while self.step()? {}
+        Ok(self.candidates)
+    }
 }
 
 fn is_large_and_sparse(stat: &Stat) -> bool {

@@ -11,6 +11,6 @@ mod role;
 mod tree;
 
 pub use apply::{Applier, apply};
-pub use candidates::{OpaqueMarks, expand_subtrees, find_candidates};
+pub use candidates::{OpaqueMarks, Walk, find_candidates, walk_candidates, walk_subtrees};
 pub use pack::{Format, Packer};
 pub use role::run;

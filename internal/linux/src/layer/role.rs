@@ -16,7 +16,7 @@ use sandkit_protocol::plan::{Overlay, to_line};
 use sandkit_protocol::wire::{ByteString, Failure};
 
 use super::pack::may_be_agents;
-use super::{Format, OpaqueMarks, Packer, apply, expand_subtrees, find_candidates};
+use super::{Format, OpaqueMarks, Packer, Walk, apply, find_candidates, walk_subtrees};
 use crate::removal::Removal;
 use crate::{UserNamespace, become_namespace_root, overlay, planned_entry, rootfs};
 
@@ -50,7 +50,7 @@ fn perform(job: LayerJob) -> LayerReport {
         } => {
             let layers = layer_folders.image_layers();
             let image = overlay::merged_view(&layers)?;
-            let candidates = expand_subtrees(image, candidates, &layer_folders.mount_points)?;
+            let candidates = walk_subtrees(image, candidates, &layer_folders.mount_points)?.finish()?;
             let mut packer = packer(&layer_folders, image, candidates, None)?;
             packer.keep_agent_files = true;
             packer
