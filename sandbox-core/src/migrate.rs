@@ -74,7 +74,7 @@ impl Sandbox {
                     .require(Capability::LayerArchives, "migrating every change")
                     .map_err(|error| {
                         error
-                            .with_fix("choose the folders to move")
+                            .with_fix("choose the folders to move, with `Migration::folder` or `--path`")
                             .during(backend.name(), "migrate")
                     })?;
             }
