@@ -6,7 +6,7 @@ use sandkit_core::{ByteSize, Command, Event, Outcome};
 
 use crate::assertions::{ensure, ensure_eq, expect_success};
 use crate::context::{Checked, Context};
-use crate::workload::{pseudo_random_bytes, read_to_exit, read_until, run_shell, shell_succeeds};
+use crate::workload::{pseudo_random_bytes, read_to_exit, read_until, run_shell};
 
 checks! {
     bytes_are_exact_and_streams_apart,
@@ -67,18 +67,43 @@ async fn a_slow_reader_gets_the_end(cx: Context) -> Checked {
 }
 
 async fn a_stalled_reader_holds_back_only_its_own_command(cx: Context) -> Checked {
+    // More than the kernel itself may hold, which is 36 MB for one TCP connection with Linux's defaults.
+    const MEGABYTES: usize = 100;
+
     let sandbox = cx.spawn_default().await?;
-    let size = cx.scaled_amount(100_000_000, 10_000_000);
-    let (_, events) = sandbox
-        .stream(Command::shell(format!("head -c {size} /dev/zero; touch finished")))
-        .await?;
-    tokio::time::sleep(cx.scaled_seconds(1)).await;
+    sandbox.files().write("written", "").await?;
+    let flood = format!(
+        "n=0; while [ $n -lt {MEGABYTES} ] && [ ! -e enough ]; do \
+         head -c 1000000 /dev/zero; printf . >>written; n=$((n + 1)); done"
+    );
+    let (_, events) = sandbox.stream(Command::shell(flood)).await?;
+    let megabytes_written = async || {
+        let dots = cx.with_timeout("another call", run_shell(&sandbox, "cat written"));
+        Checked::Ok(dots.await??.len())
+    };
+
+    let mut buffered = None;
+    loop {
+        tokio::time::sleep(cx.scaled_seconds(1)).await;
+        let now = megabytes_written().await?;
+        if buffered.replace(now) == Some(now) {
+            break;
+        }
+    }
     ensure(
-        !cx.with_timeout("another call", shell_succeeds(&sandbox, "test -e finished"))
-            .await??,
-        format!("{size} bytes were buffered for a reader that took none"),
+        buffered < Some(MEGABYTES),
+        format!("{MEGABYTES} MB were buffered for a reader that took none"),
     )?;
-    ensure_eq(read_to_exit(events).await?.0.len(), size)
+
+    // The command must go on once its output is read, and nothing may be lost.
+    if cx.scaled_amount(MEGABYTES, 1) < MEGABYTES {
+        sandbox.files().write("enough", "").await?;
+    }
+    let (output, outcome) = read_to_exit(events).await?;
+    ensure_eq(
+        (output.len(), outcome),
+        (megabytes_written().await? * 1_000_000, Outcome::Exited(0)),
+    )
 }
 
 async fn a_prompt_arrives_without_a_newline(cx: Context) -> Checked {
