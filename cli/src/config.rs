@@ -2,7 +2,7 @@
 
 use sandkit::{Error, ErrorKind, Network, Result, Spec};
 
-use crate::args::{NameArgs, SpecArgs, StartArgs};
+use crate::args::{EnvArgs, NameArgs, SpecArgs, StartArgs};
 use crate::backends::BackendChoice;
 use crate::values::SnapshotOrArchive;
 use crate::{features, names, progress, spec_file, variables};
@@ -13,6 +13,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     let SpecArgs {
         image,
         env,
+        env_file,
         workdir,
         user,
         memory,
@@ -67,7 +68,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     for name_and_host in secret {
         spec = spec.secret(name_and_host.parse()?);
     }
-    for (name, value) in variables::collect(&env)? {
+    for (name, value) in variables::collect(&EnvArgs { env, env_file })? {
         spec = spec.env(name, value);
     }
     for (key, value) in label {

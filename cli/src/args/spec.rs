@@ -49,8 +49,14 @@ pub(crate) struct SpecArgs {
     /// An image's name, `host`, or the path of a Dockerfile or its folder, a root file system, a `docker save` archive or an OCI layout
     #[arg(long)]
     pub(crate) image: Option<String>,
-    #[command(flatten)]
-    pub(crate) env: EnvArgs,
+    // These repeat `EnvArgs`. With a flattened field, clap would leave the group `SpecArgs` empty, and `bench --from`
+    // would conflict with none of these flags.
+    /// Set a variable; NAME alone takes this shell's value
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub(crate) env: Vec<String>,
+    /// Set the variables in a file of NAME=VALUE lines, as `docker run` reads it; --env wins
+    #[arg(long, value_name = "FILE")]
+    pub(crate) env_file: Vec<PathBuf>,
     /// The work folder [default: the image's, or /workspace]
     #[arg(short, long, value_name = "DIR")]
     pub(crate) workdir: Option<String>,
