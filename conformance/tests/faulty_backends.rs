@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, future};
+use futures_util::{StreamExt, TryStreamExt, future, stream};
 use sandkit_conformance::{Report, Suite};
 use sandkit_core::driver::*;
 use sandkit_core::{
@@ -19,6 +19,7 @@ enum Fault {
     HidesACapability,
     LosesTheExitCode,
     DropsTheTail,
+    BuffersAllOutput,
     IgnoresTheTimeout,
     IgnoresKill,
     IgnoresTheTerminal,
@@ -150,6 +151,11 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
             (_, event) => event,
         });
         execution.events = events.boxed();
+        if fault == Fault::BuffersAllOutput {
+            let all_events = tokio::spawn(execution.events.collect::<Vec<_>>());
+            let replay = async { stream::iter(all_events.await.unwrap()) };
+            execution.events = stream::once(replay).flatten().boxed();
+        }
         Ok(execution)
     }
 
@@ -327,6 +333,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::SavesNoMemory, "memory_snapshots::eight_clones"),
         (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
         (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
+        (Fault::BuffersAllOutput, "output::a_stalled_reader"),
         (Fault::IgnoresPause, "pause::processes_stand_still"),
         (Fault::IgnoresStop, "persistence::a_start_gives_back"),
         (Fault::IgnoresAnExtension, "pool::waiting_does_not_use_up"),
